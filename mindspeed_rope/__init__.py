@@ -1,0 +1,1 @@
+"""Fused rotary position embedding for Megatron."""
