@@ -1,0 +1,36 @@
+"""What Megatron needs where CUDA or Transformer Engine is absent.
+
+`patch_all()` never switches this on. The commands call `enable()`, and so may any script.
+"""
+
+from __future__ import annotations
+
+from mindspeed_rope.patching import PatchManager
+
+_active: tuple[PatchManager, list[str]] | None = None
+
+
+def enable() -> list[str]:
+    """Switch on what this host needs, and return a short name for each part.
+
+    Call it before building a model or parsing Megatron's flags. Calling it again changes nothing
+    and returns the same list. It needs `megatron.core` only, and reaches `megatron.training` too
+    where that exists.
+    """
+    global _active
+    if _active is None:
+        # torch and Megatron take seconds to import, and the commands check their input first.
+        from mindspeed_rope.portable.host import register_needs
+
+        patches, parts = register_needs()
+        patches.apply()
+        _active = patches, parts
+    return list(_active[1])
+
+
+def disable() -> None:
+    """Undo `enable()`. torch_npu's own redirection of `torch.cuda` cannot be undone."""
+    global _active
+    if _active is not None:
+        _active[0].undo()
+        _active = None

@@ -1,0 +1,60 @@
+"""Find out what this host has, and choose the patches that make up for the rest."""
+
+from __future__ import annotations
+
+import importlib
+from importlib.util import find_spec
+
+import torch
+
+from mindspeed_rope.patching import PatchManager
+from mindspeed_rope.portable import attention, cpu, non_cuda, trainer
+
+
+def register_needs() -> tuple[PatchManager, list[str]]:
+    """The patches that this host needs, not yet applied, and a short name for each part."""
+    device = _device_type()
+    parts = []
+    if device == "npu":
+        # It acts on import, and comes before Megatron, which binds parts of torch.cuda by name.
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
+        parts.append("Ascend NPU and HCCL in place of CUDA and NCCL")
+    release = importlib.import_module("megatron.core.package_info").__version__
+    patches = PatchManager(lambda: f"megatron-core {release}")
+    defaults: dict[str, object] = {}
+
+    if device == "cpu":
+        cpu.register(patches)
+        defaults["distributed_backend"] = "gloo"
+        parts.append("CPU and gloo in place of CUDA and NCCL")
+    if device != "cuda" or not _installed("transformer_engine"):
+        attention.register(patches)
+        defaults.update(
+            transformer_impl="local", no_persist_layer_norm=True, masked_softmax_fusion=False
+        )
+        parts.append("local layers in place of Transformer Engine")
+    if device != "cuda" or not _installed("fused_weight_gradient_mlp_cuda"):
+        defaults["gradient_accumulation_fusion"] = False
+        parts.append("unfused gradient accumulation")
+    trainer.register(patches, defaults)
+    if device != "cuda":
+        non_cuda.register(patches, device)
+    return patches, parts
+
+
+def _device_type() -> str:
+    # The NPU comes first: once transfer_to_npu is imported, torch.cuda answers for it.
+    if _installed("torch_npu") and _npu_available():
+        return "npu"
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _npu_available() -> bool:
+    try:
+        return importlib.import_module("torch_npu").npu.is_available()
+    except (ImportError, RuntimeError):  # No CANN, or torch has found another accelerator.
+        return False
+
+
+def _installed(module: str) -> bool:
+    return find_spec(module) is not None
