@@ -1,0 +1,5 @@
+"""The `numba` back end: threaded vector kernels for CPU."""
+
+from .rotation import decline, rotate
+
+__all__ = ["decline", "rotate"]

@@ -1,0 +1,49 @@
+"""The patches to Megatron, which is imported only when they are applied."""
+
+from __future__ import annotations
+
+import functools
+
+from ..patching import PatchManager
+from . import config, flags, options, releases, rope, yarn
+
+
+@functools.cache
+def manager() -> PatchManager:
+    """Every patch, declared once."""
+    patches = PatchManager(releases.describe)
+    for part in (config, rope, yarn, flags):
+        part.register(patches)
+    return patches
+
+
+def patch_all(
+    *,
+    use_fused_rotary_pos_emb: bool = False,
+    backend: str = "auto",
+    rounding: str = "once",
+    rope_scaling_type: str | None = None,
+    yarn_scaling_factor: float = 1.0,
+    rope_scaling_beta_fast: float = 32,
+    rope_scaling_beta_slow: float = 1,
+    rope_scaling_mscale: float = 1.0,
+    rope_scaling_mscale_all_dim: float = 0.0,
+    rope_scaling_original_max_position_embeddings: int | None = None,
+) -> None:
+    """Give Megatron fused RoPE. Call this before its arguments are parsed or a config is built.
+
+    Each keyword is the default of the command-line flag of that name (`--rope-backend` and
+    `--rope-rounding` for `backend` and `rounding`). A second call replaces the keywords and patches
+    nothing twice. Raises `ParametersInvalid` for a bad value, and `PatchError` if the installed
+    Megatron lacks a target; nothing has changed then.
+    """
+    keywords = options.Options(**locals())
+    manager().apply()
+    options.state.set_keywords(keywords)
+
+
+def unpatch_all() -> None:
+    """Restore stock Megatron, and forget the keywords and flags."""
+    if manager().applied:
+        manager().undo()
+        options.state.clear()

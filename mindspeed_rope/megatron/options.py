@@ -1,0 +1,111 @@
+"""What the user asked for, through `patch_all` keywords and command-line flags."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import ParametersInvalid
+from ..ops.settings import BACKENDS, ROUNDINGS, check_choice, configure
+
+
+def _option(default: Any, help: str, *, dest: str | None = None, **parser: Any) -> Any:
+    return field(default=default, metadata={"dest": dest, "parser": {"help": help, **parser}})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is a keyword of `patch_all` and a flag of Megatron's parser."""
+
+    use_fused_rotary_pos_emb: bool = _option(
+        False, "Fuse RoPE, whatever apply_rope_fusion says.", action="store_true"
+    )
+    backend: str = _option("auto", "Kernels for RoPE.", dest="rope_backend", choices=BACKENDS)
+    rounding: str = _option(
+        "once",
+        "once: compute in fp32 and round the result. eager: give unfused Megatron's exact bits.",
+        dest="rope_rounding",
+        choices=ROUNDINGS,
+    )
+    rope_scaling_type: str | None = _option(None, "Stretch RoPE with YaRN.", choices=("yarn",))
+    yarn_scaling_factor: float = _option(1.0, "YaRN: new over original length.", type=float)
+    rope_scaling_beta_fast: float = _option(
+        32, "YaRN: pairs with more turns in the original length are kept.", type=float
+    )
+    rope_scaling_beta_slow: float = _option(
+        1, "YaRN: pairs with fewer turns are fully stretched.", type=float
+    )
+    rope_scaling_mscale: float = _option(1.0, "YaRN: weight in the tables' scale.", type=float)
+    rope_scaling_mscale_all_dim: float = _option(
+        0.0, "YaRN: weight in the divisor of that scale, and in MLA's softmax scale.", type=float
+    )
+    rope_scaling_original_max_position_embeddings: int | None = _option(
+        None, "YaRN: the length that the model was first trained at.", type=int
+    )
+
+    def __post_init__(self) -> None:
+        check_choice("backend", self.backend, BACKENDS)
+        check_choice("rounding", self.rounding, ROUNDINGS)
+        if self.rope_scaling_type is None:
+            for name in _YARN_NUMBERS:
+                if getattr(self, name) != getattr(Options, name):
+                    raise ParametersInvalid(f"{flag(name)} needs --rope-scaling-type yarn")
+            return
+        check_choice("rope_scaling_type", self.rope_scaling_type, ("yarn",))
+        for name, least in _YARN_NUMBERS.items():
+            value = getattr(self, name)
+            if not (isinstance(value, int | float) and least <= value < math.inf):
+                raise ParametersInvalid(
+                    f"{flag(name)} is {value!r}; YaRN needs a number of at least {least}"
+                )
+        if self.rope_scaling_beta_fast < self.rope_scaling_beta_slow:
+            raise ParametersInvalid(
+                f"--rope-scaling-beta-fast is {self.rope_scaling_beta_fast}; it must be at least "
+                f"--rope-scaling-beta-slow, {self.rope_scaling_beta_slow}"
+            )
+
+
+_YARN_NUMBERS = {
+    "yarn_scaling_factor": 1,
+    "rope_scaling_beta_fast": 1e-6,
+    "rope_scaling_beta_slow": 1e-6,
+    "rope_scaling_mscale": 0,
+    "rope_scaling_mscale_all_dim": 0,
+    "rope_scaling_original_max_position_embeddings": 1,
+}
+YARN_OPTIONS = ("rope_scaling_type", *_YARN_NUMBERS)
+
+DESTS = {f.name: f.metadata["dest"] or f.name for f in dataclasses.fields(Options)}
+"""Each option's name among Megatron's parsed arguments."""
+
+
+def flag(name: str) -> str:
+    return "--" + DESTS.get(name, name).replace("_", "-")
+
+
+class _State:
+    """The options in force: the keywords, overlaid with the flags that differ from them."""
+
+    def __init__(self) -> None:
+        self.keywords = self.options = Options()
+        self._flags: dict[str, Any] = {}
+
+    def set_keywords(self, keywords: Options) -> None:
+        self.options, self.keywords = dataclasses.replace(keywords, **self._flags), keywords
+        configure(backend=self.options.backend, rounding=self.options.rounding)
+
+    def set_flags(self, parsed: Options) -> None:
+        self._flags = {k: v for k, v in vars(parsed).items() if v != getattr(self.keywords, k)}
+        for name in ("backend", "rounding"):
+            if getattr(parsed, name) != getattr(self.options, name):
+                configure(**{name: getattr(parsed, name)})
+        self.options = parsed
+
+    def clear(self) -> None:
+        self._flags = {}
+        self.set_keywords(Options())
+
+
+state = _State()

@@ -1,0 +1,101 @@
+"""Everything that differs between the supported Megatron releases.
+
+Differences are read from signatures rather than version numbers, so that a checkout between two
+releases works too.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
+
+# The parameters that we understand, with the value that each has in a release without it.
+_SHARED = {"t": None, "freqs": None, "mscale": 1.0, "inverse": False}
+_SHARED |= {"mla_output_remove_interleaving": False}
+DISPATCHER = _SHARED | {
+    "config": None,
+    "cu_seqlens": None,
+    "cp_group": None,  # From 0.13.
+    "mla_rotary_interleaved": None,  # From 0.19. None means the config's multi_latent_attention.
+    "max_seqlen": None,  # From 0.20.
+}
+BSHD = _SHARED | {
+    "rotary_interleaved": False,
+    "mla_rotary_interleaved": False,
+    "multi_latent_attention": None,  # That flag's name before 0.19, and still ahead of it.
+}
+WITH_COS_SIN = {"t": None, "cos": None, "sin": None, "rotary_interleaved": False}
+
+
+class Signature:
+    """Reads calls to one of Megatron's functions by the installed release's parameter list."""
+
+    def __init__(self, function: Callable[..., Any], known: dict[str, Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._positional = tuple(p.name for p in named if p.kind != p.KEYWORD_ONLY)
+        self._defaults = known | {p.name: p.default for p in named}
+        self._new = tuple(p.name for p in named if p.name not in known)
+        self._required = tuple(p.name for p in named if p.default is p.empty)
+        self._names = frozenset(p.name for p in named)
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
+        """Every known parameter's value, or the name of an argument that we cannot honour."""
+        if len(args) > len(self._positional):
+            return f"positional argument {len(self._positional) + 1}"
+        values = self._defaults | dict(zip(self._positional, args)) | kwargs  # noqa: B905
+        for name in kwargs:
+            if name not in self._names or name in self._positional[: len(args)]:
+                return name
+        for name in self._required:
+            if values[name] is inspect.Parameter.empty:
+                return name
+        for name in self._new:
+            value, default = values[name], self._defaults[name]
+            if value is not default and (type(value) is not type(default) or value != default):
+                return name
+        return values
+
+    def replace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], name: str, change: Callable[[Any], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call, with `change` applied to one parameter's value."""
+        if name in self._positional[: len(args)]:
+            at = self._positional.index(name)
+            return (*args[:at], change(args[at]), *args[at + 1 :]), kwargs
+        return args, kwargs | {name: change(kwargs.get(name, self._defaults[name]))}
+
+
+def packed_rule() -> Callable[[int, int | None], bool | None]:
+    """Whether a table follows the packed order, from its rows and `max_seqlen`.
+
+    None leaves it to the offsets: it does if it has `cu_seqlens[-1]` rows.
+    """
+    helper = getattr(importlib.import_module(ROPE_UTILS), "_get_thd_freqs_on_this_cp_rank", None)
+    if helper and "offset" not in inspect.signature(helper).parameters:  # Before 0.15.
+        return lambda rows, max_seqlen: False
+    return lambda rows, max_seqlen: None if max_seqlen is None else rows > max_seqlen
+
+
+def name_mla_length(config: Any, length: int) -> None:
+    """Before 0.14, MLA reads YaRN's original length from a field that holds the new one."""
+    if not hasattr(config, "original_max_position_embeddings"):
+        config.max_position_embeddings = length
+
+
+def has_trainer() -> bool:
+    """Wheels before 0.17 hold `megatron.core` alone."""
+    return importlib.util.find_spec("megatron.training") is not None
+
+
+def describe() -> str:
+    """The Megatron that Python finds, which may be a checkout rather than the installed wheel."""
+    try:
+        return f"megatron-core {importlib.import_module('megatron.core.package_info').__version__}"
+    except ImportError:
+        return "megatron-core (which does not import)"

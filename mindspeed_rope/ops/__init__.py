@@ -1,0 +1,1 @@
+"""The operations: their checks, autograd, registered operators and choice of back end."""

@@ -1,0 +1,106 @@
+"""The rotation with the signatures of MindIE-SD and torch_npu."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..backends import formula
+from ..backends.call import Call, Rotation
+from ..errors import ParametersInvalid
+from .checks import check_float, check_table
+from .rotation import rotate, rotation_grads
+from .settings import check_choice
+
+_ROTATIONS = (Rotation(interleaved=False), Rotation(interleaved=True))
+
+
+def rotary_position_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    rotated_mode: str = "rotated_half",
+    head_first: bool = False,
+    fused: bool = True,
+) -> Tensor:
+    """`x·cos + R(x)·sin`, as a new contiguous tensor of x's dtype.
+
+    x is [B,N,S,D] with `head_first`, and otherwise [B,S,N,D] or [S,B,N,D]; without B, it is
+    [N,S,D] or [S,N,D]. cos and sin are [S,D], or have x's rank and broadcast to it. An [S,D] table
+    follows the last axis but one with `head_first` and the last but two without, so [S,B,N,D]
+    needs [S,1,1,D]. R pairs the two halves ("rotated_half") or adjacent channels
+    ("rotated_interleaved"). `fused=False` is the plain torch formula.
+    """
+    rotation = _rotation("rotated_mode", rotated_mode, ("rotated_half", "rotated_interleaved"))
+    for name, value in (("head_first", head_first), ("fused", fused)):
+        if not isinstance(value, bool):
+            raise ParametersInvalid(f"{name} is {value!r}; it must be True or False")
+    check_float("x", x)
+    if x.dim() not in (3, 4):
+        raise ParametersInvalid(f"x has shape {list(x.shape)}; it must have 3 or 4 axes")
+    tables = _along_sequence("cos", cos, x, head_first), _along_sequence("sin", sin, x, head_first)
+    _check(x, *tables)
+    return rotate(x, tables, rotation) if fused else formula.rotate(Call(x, tables, None, rotation))
+
+
+def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
+    """`x·cos + R(x)·sin`, as a new contiguous tensor of x's dtype.
+
+    cos and sin have x's even head size, and each broadcasts to x. R pairs the two halves ("half")
+    or adjacent channels ("interleave").
+    """
+    rotation = _rotation("rotary_mode", rotary_mode, ("half", "interleave"))
+    _check(x, cos, sin)
+    return rotate(x, (cos, sin), rotation)
+
+
+def rotary_mul_backward(
+    grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients (dx, dcos, dsin) of `rotary_mul`, in the shapes and dtypes of its inputs.
+
+    dcos and dsin are summed in fp32. If only one table requires a gradient, the other's is None.
+    """
+    rotation = _rotation("rotary_mode", rotary_mode, ("half", "interleave"))
+    _check(x, cos, sin)
+    check_float("grad", grad, x)
+    if grad.shape != x.shape:
+        raise ParametersInvalid(f"grad has shape {list(grad.shape)}; it must be {list(x.shape)}")
+    wanted = cos.requires_grad or not sin.requires_grad, sin.requires_grad or not cos.requires_grad
+    with torch.no_grad():
+        return rotation_grads(grad.to(x.dtype), x, cos, sin, rotation, wanted)
+
+
+def _rotation(name: str, mode: str, modes: tuple[str, str]) -> Rotation:
+    check_choice(name, mode, modes)
+    return _ROTATIONS[mode == modes[1]]
+
+
+def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    check_float("x", x)
+    if x.dim() == 0 or x.shape[-1] % 2:
+        raise ParametersInvalid(f"x has shape {list(x.shape)}; its head size must be even")
+    for name, table in (("cos", cos), ("sin", sin)):
+        check_float(name, table, x)
+        if table.dim() and table.shape[-1] != x.shape[-1]:
+            raise ParametersInvalid(
+                f"{name} has width {table.shape[-1]}; it must be x's head size, {x.shape[-1]}"
+            )
+        check_table(name, table, x)
+
+
+def _along_sequence(name: str, table: Tensor, x: Tensor, head_first: bool) -> Tensor:
+    check_float(name, table)
+    if table.dim() == x.dim():
+        return table
+    if table.dim() != 2:
+        raise ParametersInvalid(
+            f"{name} has shape {list(table.shape)}; it must be [S,D] or have x's {x.dim()} axes"
+        )
+    axis = x.dim() - (2 if head_first else 3)
+    if table.shape[0] != x.shape[axis]:
+        raise ParametersInvalid(
+            f"{name} has {table.shape[0]} rows, but with head_first={head_first} a 2-D table "
+            f"follows axis {axis} of x, {list(x.shape)}; for an SBND x, pass [S,1,1,D] tables"
+        )
+    return table if head_first else table.unsqueeze(1)
