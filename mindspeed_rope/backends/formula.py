@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .call import Call, Rotation
+from .norm_formula import decline_norm, norm_grads, normalize  # noqa: F401
 
 
 def decline(call: Call) -> str | None:
