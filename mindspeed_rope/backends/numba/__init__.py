@@ -1,5 +1,15 @@
 """The `numba` back end: threaded vector kernels for CPU."""
 
-from .rotation import decline, rotate
+from .norm import decline_norm, norm_grads, normalize
+from .rotation import assemble, decline, decline_assembly, rotate, table_grads
 
-__all__ = ["decline", "rotate"]
+__all__ = [
+    "assemble",
+    "decline",
+    "decline_norm",
+    "norm_grads",
+    "normalize",
+    "decline_assembly",
+    "rotate",
+    "table_grads",
+]
