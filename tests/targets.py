@@ -1,7 +1,7 @@
 """The back ends that the conformance suite runs on, and proof that one ran."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import mindspeed_rope
@@ -16,12 +16,20 @@ class Target(NamedTuple):
     """Whether it serves `rounding="eager"`."""
 
 
-TARGETS = [Target("torch"), Target("numba")]
+TARGETS = [Target("torch"), Target("numba"), Target("triton")]
+
+
+def _surroundings(target):
+    if target[:2] == ("triton", "cpu"):
+        from accelerators.triton_interpreter import interpreting
+
+        return interpreting()
+    return nullcontext()
 
 
 @contextmanager
 def running_on(target):
-    with mindspeed_rope.configure(backend=target.backend):
+    with _surroundings(target), mindspeed_rope.configure(backend=target.backend):
         yield target
 
 

@@ -11,10 +11,10 @@ import functools
 import importlib
 from types import ModuleType
 
-_MODULES = {"torch": "formula", "numba": "numba"}
+_MODULES = {"torch": "formula", "numba": "numba", "triton": "triton"}
 NAMES = tuple(_MODULES)
 
-_ORDER = {"cpu": ("numba", "torch")}
+_ORDER = {"cpu": ("numba", "torch"), "cuda": ("triton", "torch")}
 
 
 def order(device_type: str) -> tuple[str, ...]:

@@ -1,0 +1,49 @@
+"""Run the Triton kernels under the interpreter, in a process that also compiles kernels.
+
+`TRITON_INTERPRET=1` decides for good, when Triton is imported, what every `@triton.jit` function
+is, those of Inductor and Megatron included. Here they stay compilable, and are interpreted only
+during our own launches.
+"""
+
+import functools
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from mindspeed_rope.backends.triton import launcher
+
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+
+
+def _call(function, *args, **kwargs):
+    return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+
+def _run(function, *args, **kwargs):
+    # A launch redirects `tl`, but not the `core` that library functions such as tl.sum call.
+    core = interpreter._patch_lang(tl.sum.fn)
+    try:
+        with mock.patch.object(JITFunction, "__call__", _call), np.errstate(all="ignore"):
+            _interpreted(function.fn).run(*args, **kwargs)
+    finally:
+        core.restore()
+
+
+@contextmanager
+def interpreting():
+    """In this block, `backend="triton"` takes CPU tensors."""
+    launch = launcher.Launch.__call__
+
+    def interpret(self, *tensors):
+        with mock.patch.object(JITFunction, "run", _run):
+            launch(self, *tensors)
+
+    with (
+        mock.patch.object(launcher.INTERPRETED, "value", True),
+        mock.patch.object(launcher.Launch, "__call__", interpret),
+    ):
+        yield
