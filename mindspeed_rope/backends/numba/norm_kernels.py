@@ -19,6 +19,7 @@ from .norm_rows import (
     FLOAT16,
     PREPARED,
     WIDTH,
+    deliver,
     dense_row,
     keep,
     own,
@@ -27,18 +28,20 @@ from .norm_rows import (
     read,
     row_of,
     size_of,
+    target,
     total,
     write,
     zeros,
 )
 from .runtime import JOB_HEADER, claim, compile_kernel, helper
-from .simd import SPLIT, copy, fma, load, prefetch, rounded, scratch, store, take
+from .simd import SPLIT, copy, fma, load, prefetch, scratch, store, take
 
 MAX_HIDDEN = 16384
 _BUFFER_BYTES = 7 * 4 * (MAX_HIDDEN + 2 * WIDTH)
 _VECTORS_BYTES = 4 * 8 * WIDTH
 _PASSES = 3
 _LINE = 64
+_LOW, _HIGH = tuple(range(WIDTH // 2)), tuple(range(WIDTH // 2, WIDTH))
 
 INPUTS = ("x", "weight", "bias", "scale", "shift")
 
@@ -79,6 +82,17 @@ def _buffers(start: int, hidden: int) -> Any:
         start + 5 * n,
         start + 6 * n,
     )
+
+
+@helper
+def _add(sums: Any, values: Any) -> Any:
+    """Four running sums fit AVX2's registers only at half a vector each."""
+    return sums + (take(values, _LOW) + take(values, _HIGH))
+
+
+@helper
+def _add_products(sums: Any, a: Any, b: Any) -> Any:
+    return fma(take(a, _LOW), take(b, _LOW), fma(take(a, _HIGH), take(b, _HIGH), sums))
 
 
 @helper
@@ -153,9 +167,8 @@ def forward_kernel(kind: int) -> Any:
                     if accurate:
                         break
                 factor, offset = np.float32(inverse), np.float32(-mean * inverse)
-                y_row = row_of(job.y, sample, token)
-                y = y_copy if hidden % WIDTH else y_row
-                following = row_of(job.x, sample, token + 1)
+                y = target(job.y, sample, token, hidden, y_copy)
+                x_ahead = row_of(job.x, sample, token + 1)
                 if varies:
                     scale, shift = scale_copy, shift_copy
                     if job.scale[3]:
@@ -163,7 +176,7 @@ def forward_kernel(kind: int) -> Any:
                     if job.shift[3]:
                         shift = dense_row(job.shift, sample, token, hidden, shift_copy)
                     for c in range(0, hidden, WIDTH):
-                        _fetch(following, c, size)
+                        _fetch(x_ahead, c, size)
                         v = fma(load(x + c * size, form, WIDTH) - pivot, factor, offset)
                         if affine:
                             v = fma(v, own(weight, c), own(bias, c))
@@ -171,11 +184,10 @@ def forward_kernel(kind: int) -> Any:
                         store(y + c * size, form, fma(v, gain, read(shift, c, shift_kind, split)))
                 else:
                     for c in range(0, hidden, WIDTH):
-                        _fetch(following, c, size)
+                        _fetch(x_ahead, c, size)
                         v = fma(load(x + c * size, form, WIDTH) - pivot, factor, offset)
                         store(y + c * size, form, fma(v, own(scale_copy, c), own(shift_copy, c)))
-                if y != y_row:
-                    copy(y_row, y, hidden * size)
+                deliver(job.y, sample, token, hidden, y)
 
     return compile_kernel(normalize, kind)
 
@@ -189,9 +201,8 @@ def backward_kernel(kind: int, varies: bool) -> Any:
         job = numba.carray(address, 1, _JOB)[0]
         hidden, spare = job.hidden, scratch(_VECTORS_BYTES)
         buffers = _buffers(scratch(_BUFFER_BYTES), hidden)
-        x_copy, g_copy, dx_copy, weight, bias, scale, dscale_copy = buffers
-        scale_copy, slot_bytes = scale, 4 * _padded(hidden)
-        affine = job.weight[0] != 0 or job.bias[0] != 0
+        x_copy, g_copy, dx_copy, weight, bias, scale_copy, dscale_copy = buffers
+        gains, slot_bytes = weight if varies else scale_copy, 4 * _padded(hidden)
         scale_kind, dscale_kind, summing = job.scale[1], job.dscale[1], job.sums != 0
         prepare(job.weight, 0, 0, hidden, 1.0, split, weight)
         prepare(job.bias, 0, 0, hidden, 0.0, split, bias)
@@ -206,73 +217,59 @@ def backward_kernel(kind: int, varies: bool) -> Any:
                 for c in range(0, job.slots * _padded(hidden), WIDTH):
                     keep(plain, c, zeros())
                 if not varies:
-                    prepare(job.scale, sample, 0, hidden, 0.0, split, scale)
+                    prepare(job.scale, sample, 0, hidden, 0.0, split, gains)
                     for c in range(0, hidden, WIDTH):
-                        keep(scale, c, (own(scale, c) + 1.0) * own(weight, c))
+                        keep(gains, c, (own(gains, c) + 1.0) * own(weight, c))
                 for token in range(block * job.block, min((block + 1) * job.block, job.tokens)):
                     x = dense_row(job.x, sample, token, hidden, x_copy)
                     grad = dense_row(job.y, sample, token, hidden, g_copy)
                     if varies:
                         scale = dense_row(job.scale, sample, token, hidden, scale_copy)
+                    x_ahead = row_of(job.x, sample, token + 1)
+                    grad_ahead = row_of(job.y, sample, token + 1)
                     pivot, mean, inverse = np.float32(0), 0.0, 0.0
                     for attempt in range(_PASSES):
                         if attempt:
                             pivot = _move_pivot(pivot + mean, x, hidden, kind, spare)
-                        sums = squares = zeros()
+                        sums = squares = pulls = moments = take(zeros(), _LOW)
                         for c in range(0, hidden, WIDTH):
+                            _fetch(x_ahead, c, size)
                             d = load(x + c * size, form, WIDTH) - pivot
-                            sums, squares = sums + d, fma(d, d, squares)
+                            gain = own(gains, c)
+                            if varies:
+                                gain = gain * (read(scale, c, scale_kind, split) + 1.0)
+                            pull = load(grad + c * size, form, WIDTH) * gain
+                            sums, squares = _add(sums, d), _add_products(squares, d, d)
+                            pulls, moments = _add(pulls, pull), _add_products(moments, pull, d)
                         mean, inverse, accurate = _statistics(sums, squares, hidden, job.eps)
                         if accurate:
                             break
                     factor, offset = np.float32(inverse), np.float32(-mean * inverse)
-                    next_x, next_g = (
-                        row_of(job.x, sample, token + 1),
-                        row_of(job.y, sample, token + 1),
-                    )
-                    dscale_row = row_of(job.dscale, sample, token)
-                    dscale = dscale_copy if hidden % WIDTH or not job.dscale[0] else dscale_row
-                    pulls = alongs = zeros()
+                    # dx = inverse·(pull - mean(pull) - x̂·mean(pull·x̂))
+                    mean_pull = np.float64(total(pulls)) / hidden
+                    along = inverse * (np.float64(total(moments)) / hidden - mean * mean_pull)
+                    slope, level = np.float32(-along * inverse), np.float32(-mean_pull * inverse)
+                    dx = target(job.dx, sample, token, hidden, dx_copy)
+                    dscale = target(job.dscale, sample, token, hidden, dscale_copy)
                     for c in range(0, hidden, WIDTH):
-                        _fetch(next_x, c, size)
+                        _fetch(grad_ahead, c, size)
                         v = fma(load(x + c * size, form, WIDTH) - pivot, factor, offset)
                         g = load(grad + c * size, form, WIDTH)
                         if summing:
                             keep(plain, c, own(plain, c) + g)
                         if varies:
-                            out = fma(v, own(weight, c), own(bias, c)) if affine else v
+                            out = fma(v, own(weight, c), own(bias, c))
                             write(dscale, c, dscale_kind, split, g * out)
                             g = g * (read(scale, c, scale_kind, split) + 1.0)
                             if summing:
                                 keep(scaled, c, own(scaled, c) + g)
-                            pull = g * own(weight, c) if affine else g
-                        else:
-                            pull = g * own(scale, c)
                         if summing:
                             keep(weighted, c, fma(g, v, own(weighted, c)))
-                        pulls, alongs = pulls + pull, fma(pull, v, alongs)
-                    if varies and job.dscale[0] and dscale != dscale_row:
-                        copy(dscale_row, dscale, hidden * size_of(dscale_kind))
-                    if not job.dx[0]:
-                        continue
-                    # dx = inverse·(pull - mean(pull) - x̂·mean(pull·x̂)), as a line in x - pivot.
-                    along = inverse * total(alongs) / hidden
-                    slope = np.float32(-along * inverse)
-                    level = np.float32(along * inverse * mean - inverse * total(pulls) / hidden)
-                    dx_row = row_of(job.dx, sample, token)
-                    dx = dx_copy if hidden % WIDTH else dx_row
-                    for c in range(0, hidden, WIDTH):
-                        _fetch(next_g, c, size)
-                        pull = load(grad + c * size, form, WIDTH)
-                        if varies:
-                            pull = pull * (read(scale, c, scale_kind, split) + 1.0)
-                            pull = pull * own(weight, c) if affine else pull
-                        else:
-                            pull = pull * own(scale, c)
-                        line = fma(load(x + c * size, form, WIDTH) - pivot, slope, level)
-                        store(dx + c * size, form, fma(pull, factor, line))
-                    if dx != dx_row:
-                        copy(dx_row, dx, hidden * size)
+                        pull = g * own(gains, c)
+                        store(dx + c * size, form, fma(pull, factor, fma(v, slope, level)))
+                    deliver(job.dx, sample, token, hidden, dx)
+                    if varies:
+                        deliver(job.dscale, sample, token, hidden, dscale)
 
     return compile_kernel(norm_grads, (kind, varies))
 

@@ -125,20 +125,33 @@ def dense_row(operand: Any, sample: int, token: int, count: int, buffer: int) ->
     return dense(row_of(operand, sample, token), operand[1], operand[4], count, buffer)
 
 
+@helper
+def target(result: Any, sample: int, token: int, count: int, buffer: int) -> int:
+    """Where to write whole vectors: a result's row, or `buffer` if it is ragged or unwanted."""
+    return buffer if count % WIDTH or not result[0] else row_of(result, sample, token)
+
+
+@helper
+def deliver(result: Any, sample: int, token: int, count: int, written: int) -> None:
+    """Finish a row that was `written` to its `target`."""
+    if count % WIDTH and result[0]:
+        copy(row_of(result, sample, token), written, count * size_of(result[1]))
+
+
 @_routine
 def prepare(
-    operand: Any, sample: int, first: int, count: int, absent: float, split: bool, target: int
+    operand: Any, sample: int, first: int, count: int, absent: float, split: bool, buffer: int
 ) -> None:
-    """Widen `count` channels of a sample's row into `target`, which has room for one more vector."""
+    """Widen `count` channels of a sample's row into `buffer`, which has room for one more vector."""
     if not operand[0]:
         for channel in range(0, count, WIDTH):
-            keep(target, channel, zeros() + absent)
+            keep(buffer, channel, zeros() + absent)
         return
     kind, step = operand[1], operand[4]
-    row = dense(row_of(operand, sample, 0) + first * step, kind, step, count, target)
-    # From the end, because the row may be the start of `target` itself.
+    row = dense(row_of(operand, sample, 0) + first * step, kind, step, count, buffer)
+    # From the end, because the row may be the start of `buffer` itself.
     for channel in range((count - 1) // WIDTH * WIDTH, -1, -WIDTH):
-        keep(target, channel, read(row, channel, kind, split))
+        keep(buffer, channel, read(row, channel, kind, split))
 
 
 @_routine
