@@ -7,8 +7,9 @@ from importlib.util import find_spec
 
 import torch
 
+from mindspeed_rope.megatron.releases import describe
 from mindspeed_rope.patching import PatchManager
-from mindspeed_rope.portable import attention, cpu, non_cuda, trainer
+from mindspeed_rope.portable import attention, cpu, non_cuda, optimizer, trainer
 
 
 def register_needs() -> tuple[PatchManager, list[str]]:
@@ -19,8 +20,8 @@ def register_needs() -> tuple[PatchManager, list[str]]:
         # It acts on import, and comes before Megatron, which binds parts of torch.cuda by name.
         importlib.import_module("torch_npu.contrib.transfer_to_npu")
         parts.append("Ascend NPU and HCCL in place of CUDA and NCCL")
-    release = importlib.import_module("megatron.core.package_info").__version__
-    patches = PatchManager(lambda: f"megatron-core {release}")
+    importlib.import_module("megatron.core")
+    patches = PatchManager(describe)
     defaults: dict[str, object] = {}
 
     if device == "cpu":
@@ -29,6 +30,7 @@ def register_needs() -> tuple[PatchManager, list[str]]:
         parts.append("CPU and gloo in place of CUDA and NCCL")
     if device != "cuda" or not _installed("transformer_engine"):
         attention.register(patches)
+        optimizer.register(patches)
         defaults.update(
             transformer_impl="local", no_persist_layer_norm=True, masked_softmax_fusion=False
         )

@@ -1,0 +1,1 @@
+"""The `pretrain` and `run` commands, and what they hand Megatron's trainer."""

@@ -1,0 +1,82 @@
+"""Hand a request to Megatron's own `pretrain`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import tempfile
+import traceback
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from megatron.core.enums import ModelType
+from megatron.training import argument_utils, arguments, get_tokenizer, pretrain
+from megatron.training.datasets.providers import build_gpt_datasets
+from megatron.training.global_vars import set_run_config
+from megatron.training.losses import build_loss_func
+
+from mindspeed_rope.errors import ParametersInvalid
+from mindspeed_rope.pretrain import text
+from mindspeed_rope.pretrain.flags import command_line
+from mindspeed_rope.pretrain.request import Parser, Request
+from mindspeed_rope.pretrain.step import forward_step
+
+
+def megatron_parser() -> Parser:
+    """A parser with all of Megatron's flags, and those that `patch_all()` adds."""
+    parser = Parser(usage="%(prog)s [FLAGS ...]", allow_abbrev=False)
+    arguments.add_megatron_arguments(parser)
+    return parser
+
+
+def pretrain_gpt(request: Request) -> None:
+    """Train as `request` says, with Megatron's model, data loader, optimizer and checkpoints."""
+    argv = command_line(request, megatron_parser())
+    with tempfile.TemporaryDirectory(prefix="mindspeed-rope-") as scratch:
+        prefix = str(Path(scratch, "text"))
+        if request.documents:
+            # With an empty cache path each rank keeps its indices in memory: nodes share no files.
+            argv = ["--data-path", prefix, "--data-cache-path=", *argv]
+        args, config = _configure(argv, request.verbose)
+
+        def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
+            if request.documents and not Path(f"{prefix}.idx").exists():
+                bounds = config.data.dataset.split_matrix
+                text.check_split(len(request.documents), args.split, bounds)
+                text.write_dataset(request.documents, prefix, args, get_tokenizer())
+            return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=lambda **_: True)
+
+        datasets.is_distributed = True  # type: ignore[attr-defined]
+        step = functools.partial(forward_step, build_loss_func(config))
+        pretrain(config, datasets, ModelType.encoder_or_decoder, step)
+
+
+def _configure(argv: list[str], verbose: bool) -> tuple[Namespace, Any]:
+    try:
+        with mock.patch.object(sys, "argv", [sys.argv[0], *argv]):
+            args = arguments.parse_and_validate_args()
+        if args.transformer_impl == "transformer_engine" and not find_spec("transformer_engine"):
+            raise ParametersInvalid(
+                "--transformer-impl transformer_engine needs Transformer Engine, which is not "
+                "installed; leave the flag out to use Megatron's local layers"
+            )
+        if args.sft or args.dataloader_inter_document_masking:
+            # Pipeline stages cannot work out a packed row's shape from the flags.
+            args.variable_seq_lengths = args.pipeline_model_parallel_size > 1
+        config = argument_utils.pretrain_cfg_container_from_args(
+            args,
+            argument_utils.gpt_config_from_args(args),
+            data_cfg=argument_utils.gpt_data_config_from_args(args),
+        )
+        config.validate()
+    except (AssertionError, ValueError, OSError) as error:
+        if verbose or isinstance(error, ParametersInvalid):
+            raise
+        # Many of Megatron's assertions have no message, but their source names the flags.
+        reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise ParametersInvalid(f"Megatron refuses these flags: {reason}") from error
+    set_run_config(config)
+    return args, config

@@ -1,0 +1,81 @@
+"""What `pretrain` and `run` do around a job: prepare the process, and sum up at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mindspeed_rope
+from mindspeed_rope import portable
+from mindspeed_rope.megatron.releases import describe
+from mindspeed_rope.patching import PatchManager
+
+
+@contextlib.contextmanager
+def launched(flags: set[str]) -> Iterator[None]:
+    """Run a job whose command line has the flags named in `flags`."""
+    _prepare_environment(flags)
+    if (parts := portable.enable()) and _speaks():
+        print(f"mindspeed-rope: portable mode: {'; '.join(parts)}", flush=True)
+
+    losses = _Losses()
+    patches = PatchManager(describe)
+    target = "megatron.training.training:train_step"
+    patches.register(target, losses.recording, "the closing summary", optional=True)
+    patches.apply()
+    try:
+        yield
+    except SystemExit as stop:  # Megatron ends this way at --exit-interval and the like.
+        if not stop.code:
+            _summarise(losses)
+        raise
+    else:
+        _summarise(losses)
+    finally:
+        patches.undo()
+
+
+def _prepare_environment(flags: set[str]) -> None:
+    # Megatron asserts on this for these two, on its absence for FSDP, and CUDA reads it only once.
+    shares_layers = flags & {"tensor-model-parallel-size", "context-parallel-size"}
+    if shares_layers and not any("fsdp" in flag for flag in flags):
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def _speaks() -> bool:
+    # The last rank has the losses under pipeline parallelism, and prints Megatron's lines too.
+    return int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+
+
+class _Losses:
+    """The first and the latest step's loss, kept as tensors so that no step waits for them."""
+
+    def __init__(self) -> None:
+        self.first: Any = None
+        self.last: Any = None
+        self.steps = 0
+
+    def recording(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(train_step)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            result = train_step(*args, **kwargs)
+            if "lm loss" in result[0]:
+                self.last = result[0]["lm loss"]
+                self.first = self.first if self.steps else self.last
+                self.steps += 1
+            return result
+
+        return step
+
+
+def _summarise(losses: _Losses) -> None:
+    if not _speaks():
+        return
+    if losses.steps:
+        first, last = float(losses.first), float(losses.last)
+        print(f"mindspeed-rope: loss {first:.6f} -> {last:.6f} in {losses.steps} iterations")
+    counts = ", ".join(f"{name} {calls}" for name, calls in mindspeed_rope.call_counts().items())
+    print(f"mindspeed-rope: RoPE calls by back end: {counts or 'none (not fused)'}", flush=True)

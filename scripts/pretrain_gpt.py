@@ -1,0 +1,20 @@
+#!/usr/bin/env python3
+"""Pretrain a GPT with Megatron's trainer and fused RoPE, as `mindspeed-rope pretrain` does.
+
+python scripts/pretrain_gpt.py --preset configs/llama_gqa.yaml
+torchrun --nproc-per-node 2 scripts/pretrain_gpt.py --tensor-model-parallel-size 2
+"""
+
+import sys
+
+from mindspeed_rope import ParametersInvalid, patch_all
+from mindspeed_rope.pretrain.command import prepared
+
+if __name__ == "__main__":
+    try:
+        with prepared(sys.argv[1:]) as train:
+            patch_all()
+            train()
+    except ParametersInvalid as error:
+        print(f"pretrain_gpt.py: error: {error}", file=sys.stderr)
+        sys.exit(2)
