@@ -30,6 +30,7 @@ class _Patch:
     wrap: Callable[[Any], Any]
     reason: str
     optional: bool
+    create: bool
     aliases: bool
 
 
@@ -64,16 +65,18 @@ class PatchManager:
         reason: str,
         *,
         optional: bool = False,
+        create: bool = False,
         aliases: bool = True,
     ) -> None:
         """Declare that `target`, as "module:name" or "module:Class.name", becomes `wrap(old)`.
 
-        An `optional` target may be absent. With `aliases`, a module-level callable is also
-        rebound in every other module that holds the same object, so import order is irrelevant.
+        An absent target is skipped if `optional`, and made from `wrap(None)` with `create`. With
+        `aliases`, a module-level callable is also rebound in every other module that holds the
+        same object, so import order is irrelevant.
         """
         if target in self._patches:
             raise ValueError(f"{target} already has a patch")
-        self._patches[target] = _Patch(target, wrap, reason, optional, aliases)
+        self._patches[target] = _Patch(target, wrap, reason, optional, create, aliases)
 
     def apply(self) -> None:
         """Apply every patch, or none if one fails. Does nothing when already applied."""
@@ -118,7 +121,7 @@ class PatchManager:
             owner = importlib.import_module(module)
             for parent in parents:
                 owner = getattr(owner, parent)
-            visible = getattr(owner, name)
+            visible = getattr(owner, name, None) if patch.create else getattr(owner, name)
         except (ImportError, AttributeError) as error:
             if patch.optional:
                 return None

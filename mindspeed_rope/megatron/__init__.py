@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 
 from ..patching import PatchManager
-from . import config, flags, options, releases, rope, yarn
+from . import config, flags, mla, options, qkv, releases, rope, yarn
 
 
 @functools.cache
 def manager() -> PatchManager:
     """Every patch, declared once."""
     patches = PatchManager(releases.describe)
-    for part in (config, rope, yarn, flags):
+    for part in (config, rope, mla, qkv, yarn, flags):
         part.register(patches)
     return patches
 
@@ -22,6 +22,7 @@ def patch_all(
     use_fused_rotary_pos_emb: bool = False,
     backend: str = "auto",
     rounding: str = "once",
+    use_fused_mla_rope: bool = False,
     rope_scaling_type: str | None = None,
     yarn_scaling_factor: float = 1.0,
     rope_scaling_beta_fast: float = 32,

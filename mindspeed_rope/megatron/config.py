@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..patching import PatchManager
-from . import yarn
+from . import mla, qkv, yarn
 from .options import state
 
 # A plain attribute, so that a pickled config needs nothing of ours.
@@ -39,7 +39,12 @@ def _wrap_post_init(stock: Callable[..., None]) -> Callable[..., None]:
             stock(config, *args, **kwargs)
         finally:
             config.apply_rope_fusion = asked
-        if asked and _flag_leads_elsewhere(config):
+        if getattr(config, "fused_single_qkv_rope", False):
+            qkv.check_config(config)
+        if state.options.use_fused_mla_rope and config.multi_latent_attention:
+            mla.check_config(config)
+            config.apply_rope_fusion = True
+        elif asked and _flag_leads_elsewhere(config):
             config.apply_rope_fusion = False
             setattr(config, _ASKED, True)
 

@@ -50,12 +50,14 @@ def _wrap_validate(stock: Callable[..., Any]) -> Callable[..., Any]:
         given = {name: getattr(args, dest) for name, dest in DESTS.items() if hasattr(args, dest)}
         options = dataclasses.replace(state.keywords, **given)
         result = stock(args, *rest, **kwargs)
-        for name in ("use_fused_rotary_pos_emb", "rope_scaling_type"):
+        for name in ("use_fused_rotary_pos_emb", "use_fused_mla_rope", "rope_scaling_type"):
             if getattr(options, name) and args.position_embedding_type not in _ROTARY:
                 raise ParametersInvalid(
                     f"--position-embedding-type is {args.position_embedding_type}; {flag(name)} "
                     f"needs a rotary one: {', '.join(_ROTARY)}"
                 )
+        if options.use_fused_mla_rope and not args.multi_latent_attention:
+            raise ParametersInvalid("--use-fused-mla-rope needs --multi-latent-attention")
         state.set_flags(options)
         if options.rope_scaling_type:
             yarn.fill_arguments(args, _megatron_defaults)

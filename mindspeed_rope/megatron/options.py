@@ -29,6 +29,9 @@ class Options:
         dest="rope_rounding",
         choices=ROUNDINGS,
     )
+    use_fused_mla_rope: bool = _option(
+        False, "Fuse MLA's RoPE with its splits and concatenations.", action="store_true"
+    )
     rope_scaling_type: str | None = _option(None, "Stretch RoPE with YaRN.", choices=("yarn",))
     yarn_scaling_factor: float = _option(1.0, "YaRN: new over original length.", type=float)
     rope_scaling_beta_fast: float = _option(

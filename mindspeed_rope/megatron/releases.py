@@ -6,13 +6,16 @@ releases works too.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
+MLA_HOOKS = "megatron.core.fusions.fused_mla_yarn_rope_apply"  # From 0.13.
 
 # The parameters that we understand, with the value that each has in a release without it.
 _SHARED = {"t": None, "freqs": None, "mscale": 1.0, "inverse": False}
@@ -30,6 +33,10 @@ BSHD = _SHARED | {
     "multi_latent_attention": None,  # That flag's name before 0.19, and still ahead of it.
 }
 WITH_COS_SIN = {"t": None, "cos": None, "sin": None, "rotary_interleaved": False}
+_MLA = {"cos": None, "sin": None, "emb_dim": None, "rotary_interleaved": False}
+_MLA |= {"cp_rank": 0, "cp_size": 1}  # From 0.14.
+MLA_Q = _MLA | dict.fromkeys(("t", "qk_head_dim", "cu_seqlens_q"))
+MLA_KV = _MLA | dict.fromkeys(("kv", "k_pos_emb", "k_dim", "v_dim", "cu_seqlens_kv"))
 
 
 class Signature:
@@ -69,6 +76,23 @@ class Signature:
             at = self._positional.index(name)
             return (*args[:at], change(args[at]), *args[at + 1 :]), kwargs
         return args, kwargs | {name: change(kwargs.get(name, self._defaults[name]))}
+
+
+@functools.cache
+def warn_unknown(function: str, argument: str) -> None:
+    warnings.warn(
+        f"mindspeed_rope does not know the argument {argument!r} of {function} in {describe()}; "
+        "calls that use it run Megatron's own code",
+        stacklevel=3,
+    )
+
+
+def has_mla_hooks(cp_size: int) -> bool:
+    """Whether MLA calls hooks for its RoPE, and tells them what they need of `cp_size` ranks."""
+    if importlib.util.find_spec(MLA_HOOKS) is None:
+        return False
+    hook = getattr(importlib.import_module(MLA_HOOKS), "fused_apply_mla_rope_for_q", None)
+    return hook is not None and (cp_size == 1 or "cp_size" in inspect.signature(hook).parameters)
 
 
 def packed_rule() -> Callable[[int, int | None], bool | None]:

@@ -6,7 +6,6 @@ import copy
 import functools
 import importlib
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -146,17 +145,8 @@ def _unfused(stock: Function, argument: str, args: Any, kwargs: dict[str, Any]) 
     finally:
         _thread.stays_unfused = outer
     if not outer:
-        _warn_once(stock.__name__, argument)
+        releases.warn_unknown(stock.__name__, argument)
     return y
-
-
-@functools.cache
-def _warn_once(function: str, argument: str) -> None:
-    warnings.warn(
-        f"mindspeed_rope does not know the argument {argument!r} of {function} in "
-        f"{releases.describe()}; calls that use it run Megatron's unfused code",
-        stacklevel=4,
-    )
 
 
 def _rotation(call: dict[str, Any], interleaved: bool, mla_order: bool) -> Rotation:

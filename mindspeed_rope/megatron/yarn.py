@@ -112,8 +112,6 @@ def fill_config(config: Any) -> None:
     mla = mla and config.multi_latent_attention
     if variant == "dsv4_hybrid" or (variant == "dsa" and not mla):
         raise _contradiction("experimental_attention_variant", variant, "which it would half apply")
-    if getattr(config, "fused_single_qkv_rope", False):
-        raise _contradiction("fused_single_qkv_rope", True, "whose scale it drops")
     if mla and config.rope_type != "yarn":
         raise _contradiction("rope_type", config.rope_type, "which needs yarn for MLA")
     defaults = {field.name: field.default for field in dataclasses.fields(config)}

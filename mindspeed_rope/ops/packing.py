@@ -31,9 +31,10 @@ def packed_rows(
     """
     _check_tensor(cu_seqlens, x)
     tokens = x.shape[0]
-    if table_rows < max(max_seqlen or 0, min(tokens, 1)):
+    least_rows = min(max_seqlen or 1, tokens * cp_size)
+    if table_rows < least_rows:
         raise ParametersInvalid(
-            f"freqs has {table_rows} rows; it must have at least {max_seqlen or 1}, one for each "
+            f"freqs has {table_rows} rows; it must have at least {least_rows}, one for each "
             "position of the longest sequence"
         )
     if cu_seqlens.is_cpu and not traced(cu_seqlens):

@@ -26,13 +26,23 @@ def rotate(
     """
     if x.dim() > 4:
         return _rotate_many_axes(x, tables, rotation)
+    return _apply(x, *with_rounding(x, tables, rows, rotation), current.backend)
+
+
+def with_rounding(
+    x: Tensor, tables: tuple[Tensor, ...], rows: Tensor | None, rotation: Rotation
+) -> tuple[tuple[Tensor, ...], Tensor | None, Rotation]:
+    """The tables, rows and options as a kernel gets them under the current rounding."""
     eager = current.rounding == "eager"
     if eager or (torch.is_grad_enabled() and (tables[0].requires_grad or tables[-1].requires_grad)):
         # Torch then takes cos and sin: with its exact bits, and with gradients to the angles.
-        call = Call(x, tables, rows, rotation._replace(eager=eager))
-        tables, rows = formula.cos_sin(call, formula.working_dtype(call)), None
-        rotation = call.rotation._replace(cos_scale=1.0, sin_scale=1.0)
-    return _apply(x, tables, rows, rotation, current.backend)
+        call = Call(x, tables, rows, Rotation(*rotation[:4], eager, *rotation[5:]))
+        return (
+            formula.cos_sin(call, formula.working_dtype(call)),
+            None,
+            Rotation(*call.rotation[:5]),
+        )
+    return tables, rows, rotation
 
 
 def rotation_grads(
@@ -146,12 +156,12 @@ def _remember(
     rotation: Rotation,
 ) -> None:
     learned = cos.requires_grad or (sin is not None and sin.requires_grad)
-    ctx.save_for_backward(x if learned else None, _savable(cos), _savable(sin), rows)
+    ctx.save_for_backward(x if learned else None, savable(cos), savable(sin), rows)
     ctx.backend, ctx.rotation = backend, rotation
 
 
-def _savable(table: Tensor | None) -> Tensor | None:
-    # Megatron caches its angles, so they may date from a run under inference_mode.
+def savable(table: Tensor | None) -> Tensor | None:
+    """Megatron caches its angles, so they may date from a run under inference_mode."""
     return table.clone() if table is not None and table.is_inference() else table
 
 

@@ -6,10 +6,10 @@ from .rotation import assemble, decline, decline_assembly, rotate, table_grads
 __all__ = [
     "assemble",
     "decline",
+    "decline_assembly",
     "decline_norm",
     "norm_grads",
     "normalize",
-    "decline_assembly",
     "rotate",
     "table_grads",
 ]

@@ -1,12 +1,7 @@
-"""The CPU kernels: the rotation, and the gradients of its tables.
-
-Both walk x's three leading axes in tiles. A tile spans the axes along which the tables are
-broadcast, so each table row is prepared once and then used from the first-level cache.
-"""
+"""The CPU kernels of the rotation and of its tables' gradients."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from typing import Any
 
@@ -15,7 +10,8 @@ import numpy as np
 
 from ..call import Rotation
 from . import channels
-from .runtime import JOB_HEADER, claim, compile_kernel, helper
+from .jobs import JOB, SLOT_BYTES, offset, tile_of
+from .runtime import claim, compile_kernel, helper
 from .simd import (
     SPLIT,
     constant,
@@ -34,58 +30,34 @@ from .simd import (
 )
 from .sincos import cos_sin
 
-SLOT_BYTES = 16 << 10
-"""Stack space for a tile's table rows, at 8 bytes a channel."""
-
-
-class Job(ctypes.Structure):
-    """Addresses, and steps in bytes. The table gradients read y and write cos and sin."""
-
-    _fields_ = [  # noqa: RUF012
-        *JOB_HEADER,
-        *((name, ctypes.c_int64) for name in ("x", "y", "cos", "sin", "rows")),
-        *((name, ctypes.c_int64 * 3) for name in ("shape", "tile", "tiles", "slot_step")),
-        *((f"{name}_step", ctypes.c_int64 * 4) for name in ("x", "y", "cos", "sin")),
-        *((name, ctypes.c_double) for name in ("cos_scale", "sin_scale")),
-    ]
-
-
-_JOB = np.dtype(Job)
+_LINE = 64
 
 
 @helper
-def _tile(job: Any, unit: int) -> Any:
-    """A tile's first index and its extent on each axis."""
-    outer, inner = divmod(unit, job.tiles[2])
-    outer, middle = divmod(outer, job.tiles[1])
-    a, b, c = outer * job.tile[0], middle * job.tile[1], inner * job.tile[2]
-    extent = (
-        min(job.tile[0], job.shape[0] - a),
-        min(job.tile[1], job.shape[1] - b),
-        min(job.tile[2], job.shape[2] - c),
-    )
-    return (a, b, c), extent
-
-
-@helper
-def _table_extent(job: Any, extent: Any) -> Any:
-    steps = job.slot_step
-    return extent[0] if steps[0] else 1, extent[1] if steps[1] else 1, extent[2] if steps[2] else 1
-
-
-@helper
-def _offset(step: Any, i: int, j: int, k: int) -> int:
-    return i * step[0] + j * step[1] + k * step[2]
-
-
-@helper
-def _dense(row: int, step: int, count: int, size: int, buffer: int) -> int:
-    """The address of a row whose channels are adjacent: `row`, or its copy in `buffer`."""
+def _move(target: int, source: int, step: int, count: int, size: int) -> None:
+    """Copy `count` values of `size` bytes, which lie `step` apart, next to each other."""
+    done = 0
     if step == size:
-        return row
-    for channel in range(count):
-        copy(buffer + channel * size, row + channel * step, size)
+        while done + 32 <= count * size:
+            copy(target + done, source + done, 32)
+            done += 32
+    for channel in range(done // size, count):
+        copy(target + channel * size, source + channel * step, size)
+
+
+@helper
+def _dense(source: int, step: int, count: int, size: int, buffer: int) -> int:
+    """The address of these values as adjacent ones: `source`, or their copy in `buffer`."""
+    if step == size:
+        return source
+    _move(buffer, source, step, count, size)
     return buffer
+
+
+@helper
+def _plain_nan(vector: Any) -> Any:
+    """Only the plain NaN is sure to survive SPLIT's rounding."""
+    return where(vector == vector, vector, np.nan)
 
 
 def _storage(form: str) -> tuple[str, int]:
@@ -95,75 +67,155 @@ def _storage(form: str) -> tuple[str, int]:
 
 @functools.cache
 def rotation_kernel(
-    x_form: str, table_forms: tuple[str, ...], head: int, width: int, rotation: Rotation
+    x_form: str, table_forms: tuple[str, ...], width: int, rotation: Rotation
 ) -> Any:
-    """The kernel for one head size, rotary width and set of options. Scales come with the job."""
+    """The kernel for one rotary width and set of options. The scales come with the job."""
     form, size = _storage(x_form)
     own, partner, cos_lanes, sin_lanes, signs = channels.terms(width, form, rotation)
     firsts, seconds = channels.pairs(width, rotation.interleaved)
     unpaired = channels.inverse(firsts + seconds)
     from_angles, cos_form, sin_form = len(table_forms) == 1, table_forms[0], table_forms[-1]
     eager, clear_zero_signs = rotation.eager, rotation.eager and rotation.adjoint
-    row_bytes, rotary_bytes, sin_slot = head * size, width * size, 4 * width
+    rotary_bytes, sin_slot = width * size, 4 * width
 
     def rotate(address: Any) -> None:
-        job = numba.carray(address, 1, _JOB)[0]
-        slots, buffer = scratch(SLOT_BYTES), scratch(row_bytes)
+        job = numba.carray(address, 1, JOB)[0]
+        slots, buffer = scratch(SLOT_BYTES), scratch(rotary_bytes)
+
+        def prepare(slot: int, cos_at: int, sin_at: int) -> None:
+            """Store a table row's factors of each output lane."""
+            if from_angles:
+                angles = load(cos_at, cos_form, width)
+                first, second = take(angles, firsts), take(angles, seconds)
+                cos1, sin1 = cos2, sin2 = cos_sin(_plain_nan(first))
+                if not every(first == second):
+                    cos2, sin2 = cos_sin(_plain_nan(second))
+                cos, sin = take(join(cos1, cos2), unpaired), take(join(sin1, sin2), unpaired)
+            else:
+                cos = _plain_nan(load(cos_at, cos_form, width))
+                sin = _plain_nan(load(sin_at, sin_form, width))
+            store(slot, "float32", take(cos, cos_lanes) * job.cos_scale)
+            sin = take(sin, sin_lanes) * (constant(signs) * job.sin_scale)
+            store(slot + sin_slot, "float32", sin)
+
+        def turn(target: int, source: int, slot: int) -> None:
+            x, cos = load(source, form, width), load(slot, "float32", width)
+            turned = take(x, partner) * load(slot + sin_slot, "float32", width)
+            if eager:
+                y = rounded(take(x, own) * cos, form) + rounded(turned, form)
+            else:
+                y = fma(take(x, own), cos, turned)
+            store(target, form, y + 0.0 if clear_zero_signs else y)
+
+        def heads(piece: int, x: int, y: int, slot: int, count: int) -> None:
+            x_step, y_step, slot_step = job.x_step[piece, 2], job.y_step[piece, 2], job.slot_step[2]
+            x_ahead, y_ahead = job.x_ahead[piece], job.y_ahead[piece]
+            step, lead, rest = job.x_step[piece, 3], job.lead[piece], job.rest[piece]
+            if step == size and lead == 0 and rest == 0:
+                for k in range(count):
+                    for line in range(0, rotary_bytes, _LINE):
+                        prefetch(x + k * x_step + x_ahead + line)
+                        prefetch(y + k * y_step + y_ahead + line)
+                    turn(y + k * y_step, x + k * x_step, slot + k * slot_step)
+                return
+            for k in range(count):
+                source, target = x + k * x_step, y + k * y_step
+                for line in range(0, (lead + width + rest) * size, _LINE):
+                    prefetch(source + x_ahead + line)
+                    prefetch(target + y_ahead + line)
+                _move(target, source, step, lead, size)
+                if rest < 0:
+                    continue
+                source, target = source + lead * step, target + lead * size
+                turn(target, _dense(source, step, width, size, buffer), slot + k * slot_step)
+                source, target = source + width * step, target + rotary_bytes
+                _move(target, source, step, rest, size)
+                if clear_zero_signs:  # See `formula.rotate`.
+                    for at in range(target, target + rest * size, size):
+                        store(at, x_form, load(at, x_form, 1) + 0.0)
+
         while True:
             start, stop = claim(address, job)
             if start == stop:
                 return
             for unit in range(start, stop):
-                (a, b, c), extent = _tile(job, unit)
-                ni, nj, nk = _table_extent(job, extent)
-                for i in range(ni):
+                (a, b, c), extent, table_extent = tile_of(job, unit)
+                for i in range(table_extent[0]):
                     row = load_index(job.rows + 8 * (a + i)) if job.rows else a + i
-                    for j in range(nj):
-                        for k in range(nk):
-                            at = job.cos + _offset(job.cos_step, row, b + j, c + k)
-                            cos = load(at, cos_form, width)
-                            if from_angles:
-                                first, second = take(cos, firsts), take(cos, seconds)
-                                cos1, sin1 = cos_sin(first)
-                                cos2, sin2 = cos1, sin1
-                                if not every(first == second):
-                                    cos2, sin2 = cos_sin(second)
-                                cos = take(join(cos1, cos2), unpaired)
-                                sin = take(join(sin1, sin2), unpaired)
-                            else:
-                                at = job.sin + _offset(job.sin_step, row, b + j, c + k)
-                                sin = load(at, sin_form, width)
-                            cos = take(cos, cos_lanes) * job.cos_scale
-                            sin = take(sin, sin_lanes) * (constant(signs) * job.sin_scale)
-                            # Only the plain NaN is sure to survive SPLIT's rounding.
-                            slot = slots + _offset(job.slot_step, i, j, k)
-                            store(slot, "float32", where(cos == cos, cos, np.nan))
-                            store(slot + sin_slot, "float32", where(sin == sin, sin, np.nan))
-                x_step, y_step, slot_step = job.x_step[2], job.y_step[2], job.slot_step[2]
-                channel_step = job.x_step[3]
+                    for j in range(table_extent[1]):
+                        for k in range(table_extent[2]):
+                            prepare(
+                                slots + offset(job.slot_step, i, j, k),
+                                job.cos + offset(job.cos_step, row, b + j, c + k),
+                                job.sin + offset(job.sin_step, row, b + j, c + k),
+                            )
                 for i in range(extent[0]):
                     for j in range(extent[1]):
-                        x_row = job.x + _offset(job.x_step, a + i, b + j, c)
-                        y_row = job.y + _offset(job.y_step, a + i, b + j, c)
-                        slot = slots + _offset(job.slot_step, i, j, 0)
-                        for _ in range(extent[2]):
-                            source = _dense(x_row, channel_step, head, size, buffer)
-                            x = load(source, form, width)
-                            cos = load(slot, "float32", width)
-                            turned = take(x, partner) * load(slot + sin_slot, "float32", width)
-                            if eager:
-                                y = rounded(take(x, own) * cos, form) + rounded(turned, form)
-                            else:
-                                y = fma(take(x, own), cos, turned)
-                            store(y_row, form, y + 0.0 if clear_zero_signs else y)
-                            if clear_zero_signs:
-                                for tail in range(rotary_bytes, row_bytes, size):
-                                    store(
-                                        y_row + tail, x_form, load(source + tail, x_form, 1) + 0.0
-                                    )
-                            else:
-                                tail = row_bytes - rotary_bytes
-                                copy(y_row + rotary_bytes, source + rotary_bytes, tail)
-                            x_row, y_row, slot = x_row + x_step, y_row + y_step, slot + slot_step
+                        for piece in range(job.pieces):
+                            heads(
+                                piece,
+                                job.x[piece] + offset(job.x_step[piece], a + i, b + j, c),
+                                job.y[piece] + offset(job.y_step[piece], a + i, b + j, c),
+                                slots + offset(job.slot_step, i, j, 0),
+                                min(extent[2], job.heads[piece] - c),
+                            )
 
-    return compile_kernel(rotate, (x_form, table_forms, head, width, rotation))
+    return compile_kernel(rotate, (x_form, table_forms, width, rotation))
+
+
+@functools.cache
+def table_grads_kernel(x_form: str, width: int, rotation: Rotation) -> Any:
+    """Reads x and, as y, the gradient; writes float32 cos and sin, each unless its address is 0.
+
+    One thread sums each table row, in a fixed order, so the result is deterministic.
+    """
+    form, size = _storage(x_form)
+    own, partner, cos_lanes, sin_lanes, signs = channels.terms(width, form, rotation)
+    cos_order, sin_order = channels.inverse(cos_lanes), channels.inverse(sin_lanes)
+    zeros, rotary_bytes, sin_slot = (0,) * width, width * size, 4 * width
+
+    def table_grads(address: Any) -> None:
+        job = numba.carray(address, 1, JOB)[0]
+        slots, x_buffer, buffer = scratch(SLOT_BYTES), scratch(rotary_bytes), scratch(rotary_bytes)
+        x_step, y_step = job.x_step[0], job.y_step[0]
+
+        def add(slot: int, x_at: int, grad_at: int) -> None:
+            for line in range(0, rotary_bytes, _LINE):
+                prefetch(x_at + job.x_ahead[0] + line)
+                prefetch(grad_at + job.y_ahead[0] + line)
+            x = load(_dense(x_at, x_step[3], width, size, x_buffer), form, width)
+            grad = load(_dense(grad_at, y_step[3], width, size, buffer), form, width)
+            store(slot, "float32", fma(grad, take(x, own), load(slot, "float32", width)))
+            slot += sin_slot
+            store(slot, "float32", fma(grad, take(x, partner), load(slot, "float32", width)))
+
+        def finish(slot: int, i: int, j: int, k: int) -> None:
+            if job.cos:
+                cos = take(load(slot, "float32", width), cos_order)
+                store(job.cos + offset(job.cos_step, i, j, k), "float32", cos)
+            if job.sin:
+                sin = take(load(slot + sin_slot, "float32", width) * constant(signs), sin_order)
+                store(job.sin + offset(job.sin_step, i, j, k), "float32", sin)
+
+        while True:
+            start, stop = claim(address, job)
+            if start == stop:
+                return
+            for unit in range(start, stop):
+                (a, b, c), extent, table_extent = tile_of(job, unit)
+                for half in range(2 * table_extent[0] * table_extent[1] * table_extent[2]):
+                    store(slots + half * sin_slot, "float32", constant(zeros))
+                for i in range(extent[0]):
+                    for j in range(extent[1]):
+                        for k in range(extent[2]):
+                            add(
+                                slots + offset(job.slot_step, i, j, k),
+                                job.x[0] + offset(x_step, a + i, b + j, c + k),
+                                job.y[0] + offset(y_step, a + i, b + j, c + k),
+                            )
+                for i in range(table_extent[0]):
+                    for j in range(table_extent[1]):
+                        for k in range(table_extent[2]):
+                            finish(slots + offset(job.slot_step, i, j, k), a + i, b + j, c + k)
+
+    return compile_kernel(table_grads, (x_form, width, rotation))

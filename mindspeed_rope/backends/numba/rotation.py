@@ -1,81 +1,99 @@
-"""Turn a call into a job for the CPU kernels."""
+"""Turn calls into jobs for the CPU kernels."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call import Call, Rotation
-from . import kernels, runtime
+from .. import formula
+from ..call import Assembly, Call, Rotation
+from ..memory import empty
+from . import jobs, kernels, runtime
+from .jobs import Job, Layout, Move, layout
 from .runtime import FORMATS
 
 MAX_ROTARY_DIM = 512
-MAX_HEAD_SIZE = 16384
+"""A row is one vector, so wider ones would take long to compile."""
 
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+# A running fp32 sum of more terms loses digits that torch's pairwise one keeps.
+_MAX_SUMMED_ROWS = 4096
 
 
-def decline(call: Call) -> str | None:
-    x, tables, _, _ = call
+def decline(call: Call | Assembly) -> str | None:
+    x, tables = call.x, call.tables
     if not x.is_cpu:
         return f"it runs on CPU, and x is on {x.device.type}"
     for tensor in (x, *tables):
         if tensor.dtype not in FORMATS:
             return f"it has no {tensor.dtype} kernel"
-    if tables[0].shape[3] > MAX_ROTARY_DIM or x.shape[3] > MAX_HEAD_SIZE:
-        return f"its limits are {MAX_ROTARY_DIM} rotary channels in a head of {MAX_HEAD_SIZE}"
+    if tables[0].shape[3] > MAX_ROTARY_DIM:
+        return f"it rotates at most {MAX_ROTARY_DIM} channels"
     return None
+
+
+decline_assembly = decline
 
 
 def rotate(call: Call) -> Tensor:
     x, tables, rows, rotation = call
-    tables = [t if t.stride(3) == 1 else t.contiguous() for t in tables]
-    y = runtime.empty(x.shape, x)
-    kernel, template = _plan_rotation(rotation, *map(_layout, (x, y, *tables)))
-    job = kernels.Job.from_buffer_copy(template)
-    job.x, job.y = x.data_ptr(), y.data_ptr()
-    job.cos, job.sin = tables[0].data_ptr(), tables[-1].data_ptr()
-    if rows is not None:
-        job.rows = rows.data_ptr()
-    runtime.run(kernel, job, y.nbytes)
+    y = empty(x.shape, x)
+    _run(((x, y, 0),), tables, rows, rotation)
     return y
 
 
-def _layout(tensor: Tensor) -> _Layout:
-    return tensor.shape, tensor.stride(), tensor.dtype
+def assemble(assembly: Assembly) -> None:
+    _run(*assembly)
+
+
+def _run(
+    pieces: Sequence[tuple[Tensor, Tensor, int | None]],
+    tables: Sequence[Tensor],
+    rows: Tensor | None,
+    rotation: Rotation,
+) -> None:
+    tables = [table if table.stride(3) == 1 else table.contiguous() for table in tables]
+    moves = tuple([(layout(x), layout(y), start) for x, y, start in pieces])
+    kernel, template, size = _plan(rotation, moves, *map(layout, tables))
+    job = Job.from_buffer_copy(template)
+    job.cos, job.sin = tables[0].data_ptr(), tables[-1].data_ptr()
+    if rows is not None:
+        job.rows = rows.data_ptr()
+    for i, (x, y, _) in enumerate(pieces):
+        job.x[i], job.y[i] = x.data_ptr(), y.data_ptr()
+    runtime.run(kernel, job, size)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_rotation(
-    rotation: Rotation, x: _Layout, y: _Layout, *tables: _Layout
-) -> tuple[object, kernels.Job]:
-    job = _tiled_job(x, y, tables[0], tables[-1])
+def _plan(rotation: Rotation, moves: tuple[Move, ...], *tables: Layout) -> tuple[Any, Job, int]:
+    job = jobs.describe(moves, tables[0], tables[-1], split_shared_axes=True)
     job.cos_scale, job.sin_scale = rotation.cos_scale, rotation.sin_scale
-    options = rotation._replace(cos_scale=1.0, sin_scale=1.0)
-    forms = tuple(FORMATS[dtype] for _, _, dtype in tables)
-    return kernels.rotation_kernel(FORMATS[x[2]], forms, x[0][3], tables[0][0][3], options), job
+    dtype = moves[0][0][2]
+    kernel = kernels.rotation_kernel(
+        FORMATS[dtype],
+        tuple(FORMATS[table[2]] for table in tables),
+        tables[0][0][3],
+        rotation._replace(cos_scale=1.0, sin_scale=1.0),
+    )
+    return kernel, job, sum(x[0].numel() for x, _, _ in moves) * dtype.itemsize
 
 
-def _tiled_job(x: _Layout, y: _Layout, cos: _Layout, sin: _Layout) -> kernels.Job:
-    """A job with everything but its addresses and scales."""
-    job = kernels.Job()
-    shape, slot = x[0][:3], 8 * cos[0][3]
-    varying = [axis for axis in range(3) if cos[0][axis] > 1 or sin[0][axis] > 1]
-    tile = [1 if axis in varying else n for axis, n in enumerate(shape)]
-    if varying:
-        # A run of table rows, so that heads outside that axis (BNSD) still read long stretches.
-        last = varying[-1]
-        tile[last] = min(shape[last], kernels.SLOT_BYTES // slot)
-        job.slot_step[last] = slot
-    tiles = [math.ceil(n / step) for n, step in zip(shape, tile, strict=True)]
-    job.shape[:], job.tile[:], job.tiles[:], job.units = shape, tile, tiles, math.prod(tiles)
-    job.x_step[:], job.y_step[:], job.cos_step[:], job.sin_step[:] = map(_steps, (x, y, cos, sin))
-    return job
-
-
-def _steps(layout: _Layout) -> list[int]:
-    shape, strides, dtype = layout
-    return [step * dtype.itemsize if n > 1 else 0 for n, step in zip(shape, strides, strict=True)]
+def table_grads(call: Call, grad: Tensor, wanted: tuple[bool, bool]) -> list[Tensor | None]:
+    x, tables, _, rotation = call
+    shape = [max(sizes) for sizes in zip(tables[0].shape, tables[1].shape, strict=True)]
+    if math.prod(x.shape[:3]) > _MAX_SUMMED_ROWS * math.prod(shape[:3]):
+        return formula.table_grads(call, grad, wanted)
+    sums = [empty(shape, x, torch.float32) if want else None for want in wanted]
+    out = next(layout(table) for table in sums if table is not None)
+    job = jobs.describe([(layout(x), layout(grad), 0)], out, out, split_shared_axes=False)
+    job.x[0], job.y[0] = x.data_ptr(), grad.data_ptr()
+    job.cos, job.sin = (0 if table is None else table.data_ptr() for table in sums)
+    runtime.run(kernels.table_grads_kernel(FORMATS[x.dtype], shape[3], rotation), job, x.nbytes)
+    return [
+        None if found is None else found.sum_to_size(table.shape)
+        for found, table in zip(sums, tables, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""Compile CPU kernels, run them on torch's threads, and allocate their outputs.
+"""Compile CPU kernels and run them on torch's threads.
 
 A kernel is a C function of one address, that of a `Job`. Each thread runs it once and claims
 shares of the work until none is left.
@@ -9,33 +9,28 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
 from llvmlite import binding
-from torch import Tensor
 
+from ..memory import empty as empty
 from .simd import count_up
 
 FORMATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 # Waking a thread takes about as long as rotating this many bytes.
 _BYTES_PER_THREAD = 64 << 10
-_HUGE_PAGE = 2 << 20
 
 # Torch's own OpenMP team: a second pool would fight it for the cores, and Numba's also changes
 # torch's thread count and aborts in forked workers. A torch without OpenMP leaves one thread.
-_libraries = ctypes.CDLL(torch._C.__file__)
-_run_team = getattr(_libraries, "GOMP_parallel", None)
+_run_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 if _run_team:
     _run_team.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _run_team.restype = None
-_madvise = _libraries.madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 helper = numba.njit(
     forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy"
@@ -82,16 +77,3 @@ def run(kernel: Any, job: Any, size: int) -> None:
     else:
         job.shares = 1
         kernel.ctypes(ctypes.addressof(job))
-
-
-def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A new contiguous tensor. A large one asks for huge pages, as NumPy's arrays do.
-
-    Otherwise its page faults take several times longer than the kernel that fills it.
-    """
-    out = like.new_empty(shape, dtype=dtype)
-    if out.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -out.data_ptr() % _HUGE_PAGE
-        length = (out.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _madvise(out.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
-    return out
