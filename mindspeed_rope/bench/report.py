@@ -1,0 +1,97 @@
+"""The benchmark's table, JSON and plot."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+from tabulate import tabulate
+
+from .case import OURS
+from .measure import Result
+
+
+def _groups(results: list[Result]) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[result.group].append(result)
+    return groups
+
+
+def _ratios(results: list[Result]) -> dict[str, list[float | None]]:
+    """For each other contender, its time over ours in each case."""
+    names = dict.fromkeys(name for result in results for name in result.seconds if name != OURS)
+    return {
+        name: [r.seconds[name] / r.seconds[OURS] if name in r.seconds else None for r in results]
+        for name in names
+    }
+
+
+def _mean(ratios: list[float | None]) -> float:
+    return statistics.geometric_mean(ratio for ratio in ratios if ratio)
+
+
+def table(results: list[Result], setting: dict[str, Any]) -> str:
+    """Markdown, with a table for each group."""
+    parts = [
+        ", ".join(f"{key}: {value}" for key, value in setting.items()),
+        "Each ratio is that contender's time over ours: above 1, ours is faster.",
+    ]
+    for group, members in _groups(results).items():
+        ratios = _ratios(members)
+        rows: list[list[Any]] = [
+            [r.name, " ".join(r.backends), r.seconds[OURS] * 1e3, *(v[i] for v in ratios.values())]
+            for i, r in enumerate(members)
+        ]
+        rows.append(["geometric mean", "", None, *map(_mean, ratios.values())])
+        headers = [group, "back end", "ours, ms", *ratios]
+        formats = ["", "", ".3f", *(".2f" for _ in ratios)]
+        parts.append(tabulate(rows, headers, tablefmt="github", floatfmt=formats))
+        parts += [
+            f"Left out of {result.name}: {name} ({reason})"
+            for result in members
+            for name, reason in result.dropped.items()
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+def save(results: list[Result], setting: dict[str, Any], folder: Path) -> None:
+    data = {"setting": setting, "results": [dataclasses.asdict(result) for result in results]}
+    (folder / "bench.json").write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+    (folder / "bench.md").write_text(table(results, setting), encoding="utf-8")
+    _plot(results, setting).savefig(folder / "bench.png", dpi=110)
+
+
+def _plot(results: list[Result], setting: dict[str, Any]) -> Figure:
+    """A row for each group: a faint dot for each case, and a strong one for their mean."""
+    groups = _groups(results)
+    figure = Figure(figsize=(9, 1.5 + 0.42 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    for index, name in enumerate(_ratios(results)):
+        label: str | None = name
+        for row, members in enumerate(groups.values()):
+            by_name = _ratios(members)
+            if name not in by_name:
+                continue
+            y = row + 0.24 * (list(by_name).index(name) - (len(by_name) - 1) / 2)
+            cases, mean = [ratio for ratio in by_name[name] if ratio], _mean(by_name[name])
+            axes.scatter(cases, [y] * len(cases), s=12, color=f"C{index}", alpha=0.3, linewidths=0)
+            axes.scatter(mean, y, s=40, color=f"C{index}", marker="D", label=label)
+            label = None
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    axes.grid(axis="x", alpha=0.3)
+    axes.set_xlabel("its time over ours (right of 1: mindspeed_rope is faster)")
+    axes.set_title(f"{setting['device']}, {setting['threads']} threads", fontsize=10)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    return figure
