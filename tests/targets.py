@@ -4,7 +4,10 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
+import torch
+
 import mindspeed_rope
+from mindspeed_rope import backends
 
 
 class Target(NamedTuple):
@@ -16,14 +19,39 @@ class Target(NamedTuple):
     """Whether it serves `rounding="eager"`."""
 
 
-TARGETS = [Target("torch"), Target("numba"), Target("triton")]
+def _targets():
+    # Both round their tables to x's dtype, and apex each product too.
+    apex, npu = Target("apex", roundings=4, eager=False), Target("npu", roundings=3, eager=False)
+    found = [Target("torch"), Target("numba"), Target("triton"), apex]
+    if torch.cuda.is_available():
+        found += [Target("torch", "cuda"), Target("triton", "cuda")]
+        if not isinstance(backends.load("apex"), str):
+            found.append(apex._replace(device="cuda"))
+    if not hasattr(torch, "npu"):  # The stand-in defines the same operators as torch_npu.
+        found.append(npu)
+    elif torch.npu.is_available():
+        found += [Target("torch", "npu"), npu._replace(device="npu")]
+    return found
+
+
+TARGETS = _targets()
+"""On CPU, Triton is interpreted, and apex and torch_npu are stand-ins."""
 
 
 def _surroundings(target):
-    if target[:2] == ("triton", "cpu"):
-        from accelerators.triton_interpreter import interpreting
+    match target.backend, target.device:
+        case "triton", "cpu":
+            from accelerators.triton_interpreter import interpreting
 
-        return interpreting()
+            return interpreting()
+        case "apex", "cpu":
+            from accelerators import apex_stand_in, stand_ins
+
+            return stand_ins.standing_in("apex", apex_stand_in.modules([]))
+        case "npu", "cpu":
+            from accelerators import npu_stand_in
+
+            return npu_stand_in.installed()
     return nullcontext()
 
 

@@ -11,10 +11,10 @@ import functools
 import importlib
 from types import ModuleType
 
-_MODULES = {"torch": "formula", "numba": "numba", "triton": "triton"}
+_MODULES = {"torch": "formula", "numba": "numba", "triton": "triton", "apex": "apex", "npu": "npu"}
 NAMES = tuple(_MODULES)
 
-_ORDER = {"cpu": ("numba", "torch"), "cuda": ("triton", "torch")}
+_ORDER = {"cpu": ("numba", "torch"), "cuda": ("triton", "apex", "torch"), "npu": ("npu", "torch")}
 
 
 def order(device_type: str) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ is, those of Inductor and Megatron included. Here they stay compilable, and are 
 during our own launches.
 """
 
+import dataclasses
 import functools
 from contextlib import contextmanager
 from unittest import mock
@@ -17,6 +18,8 @@ from triton.runtime.jit import JITFunction
 from mindspeed_rope.backends.triton import launcher
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
+# These checks take half the time, and report nothing outside Triton's debug mode.
+_OPTIONS = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
 
 def _call(function, *args, **kwargs):
@@ -27,7 +30,11 @@ def _run(function, *args, **kwargs):
     # A launch redirects `tl`, but not the `core` that library functions such as tl.sum call.
     core = interpreter._patch_lang(tl.sum.fn)
     try:
-        with mock.patch.object(JITFunction, "__call__", _call), np.errstate(all="ignore"):
+        with (
+            mock.patch.object(JITFunction, "__call__", _call),
+            mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
+            np.errstate(all="ignore"),
+        ):
             _interpreted(function.fn).run(*args, **kwargs)
     finally:
         core.restore()

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .access import load_pairs, load_run, locate, store_pairs, store_run, view
-from .launcher import narrow
+from .launcher import narrow, widen
 from .sincos import cos_sin
 
 
@@ -98,13 +98,13 @@ def _move(
     for h in tl.static_range(HEADS):
         mask = live & (h < heads)
         if TILE.start:
-            store_run(target, h, mask, 0, TILE.start, _copied(leads[h], FORM))
+            store_run(target, h, mask, 0, TILE.start, leads[h])
         if TILE.pairs:
             a = _mix(parts[h][0], cosines[0], parts[h][1], sines[0], FORM)
             b = _mix(parts[h][1], cosines[1], parts[h][0], sines[1], FORM)
             store_pairs(target, h, mask, TILE.start, TILE.pairs, FORM.target, a, b)
         if TILE.tail:
-            store_run(target, h, mask, END, TILE.tail, _copied(tails[h], FORM))
+            store_run(target, h, mask, END, TILE.tail, _summed(tails[h], FORM))
 
 
 @triton.jit
@@ -124,9 +124,9 @@ def _factors(
         cos_a, sin_a = cos_sin(a)
         cos_b, sin_b = cos_sin(b)
     else:
-        cos_a, cos_b = a.to(tl.float32), b.to(tl.float32)
+        cos_a, cos_b = widen(a), widen(b)
         a, b = load_pairs(view(sin, numbers[4], index, TILE), 0, live, 0, TILE.pairs, FORM.table)
-        sin_a, sin_b = a.to(tl.float32), b.to(tl.float32)
+        sin_a, sin_b = widen(a), widen(b)
     # Triton's unary minus subtracts from 0, and so loses the sign of a zero.
     plus, minus = scales[1], scales[1] * -1.0
     # The transpose takes the partner's entry of sin, with the partner's sign.
@@ -136,18 +136,18 @@ def _factors(
 
 @triton.jit
 def _mix(own: tensor, cos: tensor, partner: tensor, sin: tensor, FORM: constexpr) -> tensor:
-    left, right = own.to(tl.float32) * cos, partner.to(tl.float32) * sin
+    left, right = widen(own) * cos, widen(partner) * sin
     if FORM.eager:
-        left = narrow(left, own.dtype).to(tl.float32)
-        right = narrow(right, own.dtype).to(tl.float32)
-    return _copied(left + right, FORM)
+        left = widen(narrow(left, own.dtype))
+        right = widen(narrow(right, own.dtype))
+    return _summed(left + right, FORM)
 
 
 @triton.jit
-def _copied(value: tensor, FORM: constexpr) -> tensor:
-    """Unfused autograd adds up the gradients of x's slices, which turns -0 into +0."""
+def _summed(value: tensor, FORM: constexpr) -> tensor:
+    """Unfused autograd adds up the gradients of the rotary slice and the tail: -0 becomes +0."""
     if FORM.eager and FORM.adjoint:
-        value = narrow(value.to(tl.float32) + 0.0, value.dtype)
+        value = narrow(widen(value) + 0.0, value.dtype)
     return value
 
 
@@ -185,10 +185,5 @@ def _products(
 ) -> tl.tuple:
     a, b = load_pairs(inputs, head, live, 0, TILE.pairs, FORM.source)
     grad_a, grad_b = load_pairs(grads, head, live, 0, TILE.pairs, FORM.target)
-    a, b, grad_a, grad_b = (
-        a.to(tl.float32),
-        b.to(tl.float32),
-        grad_a.to(tl.float32),
-        grad_b.to(tl.float32),
-    )
+    a, b, grad_a, grad_b = widen(a), widen(b), widen(grad_a), widen(grad_b)
     return grad_a * a, grad_b * b, grad_a * b, grad_b * a

@@ -155,3 +155,15 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         result = value.to(dtype)
     return result
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """Convert to fp32."""
+    if INTERPRETED and value.dtype == tl.bfloat16:  # The interpreter's own garbles subnormals.
+        result = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
+            tl.float32, bitcast=True
+        )
+    else:
+        result = value.to(tl.float32)
+    return result

@@ -61,12 +61,12 @@ def assemble(assembly: Assembly) -> None:
 def _plan(rotation: Rotation, packed: bool, pieces: tuple[_Piece, ...], *tables: Layout) -> Launch:
     dealt = []
     for x, out, start in pieces:
-        read = () if start is None else tables
-        axis = tiles.heads_axis(x[0], read, packed and start is not None)
-        pairs = tables[0][0][3] // 2 if read else 0
-        dealt.append(
-            tiles.deal((x, out or _contiguous(x[0], x[2]), *read), axis, start or 0, pairs)
-        )
+        layouts = x, out or _contiguous(x[0], x[2])
+        if start is None:
+            dealt.append(tiles.deal(layouts, tiles.heads_axis(x[0], (), False), x[0][3], 0))
+        else:
+            axis = tiles.heads_axis(x[0], tables, packed)
+            dealt.append(tiles.deal(layouts + tables, axis, start, tables[0][0][3] // 2))
     programs, numbers, shapes = zip(*dealt, strict=True)
     # Rounds long enough that rounding a piece's share up wastes few programs.
     rounds = max(min(programs) // 32, 1) if len(pieces) > 1 else programs[0]

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .launcher import widen
+
 _QUARTERS_PER_RADIAN = constexpr(2 / math.pi)
 # Adding this to a float64 rounds it to a whole number, which lands in the low bits.
 _ROUNDER = constexpr(1.5 * 2.0**52)
@@ -32,6 +34,8 @@ def _series(square: tensor, LOWEST: constexpr) -> tensor:
 @triton.jit
 def cos_sin(angle: tensor) -> tl.tuple:
     """In fp32, within 1.5e-7 of the true values up to 1e8 radians, and exact at 0."""
+    if angle.dtype != tl.float64:
+        angle = widen(angle)
     quarters = angle.to(tl.float64) * _QUARTERS_PER_RADIAN
     nearest = quarters + _ROUNDER
     f = (quarters - (nearest - _ROUNDER)).to(tl.float32)
