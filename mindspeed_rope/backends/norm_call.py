@@ -6,10 +6,12 @@ call that `trains`, it also offers `norm_grads(norm, grad, wanted)`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+
+from .memory import empty
 
 
 class Norm(NamedTuple):
@@ -33,11 +35,7 @@ class Norm(NamedTuple):
     trains: bool
     """This is a backward pass, or one may follow."""
 
-    def empty_grads(
-        self,
-        wanted: Sequence[bool],
-        empty: Callable[..., Tensor] = lambda shape, like: like.new_empty(shape),
-    ) -> list[Tensor | None]:
+    def empty_grads(self, wanted: Sequence[bool]) -> list[Tensor | None]:
         return [
             empty(tensor.shape, tensor) if want and tensor is not None else None
             for tensor, want in zip(self[:5], wanted, strict=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import formula, vendor
 from .call import Call
+from .npu_norm import decline_norm, normalize  # noqa: F401
 
 DEVICE = "npu"
 MAX_ROTARY_DIM = 894

@@ -208,4 +208,4 @@ _grads_op = torch.library.custom_op(
 
 @_grads_op.register_fake
 def _fake_grads(grad: Tensor, *args: Any) -> list[Tensor]:
-    return _present(*Norm._make((*args[:6], True)).empty_grads(args[-1]))
+    return [t.new_empty(t.shape) for t, want in zip(args[:5], args[-1], strict=True) if want]

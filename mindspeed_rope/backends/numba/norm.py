@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..memory import empty
 from ..norm_call import Norm
 from . import norm_kernels, runtime
 from .norm_kernels import MAX_HIDDEN, Job
@@ -30,7 +31,7 @@ def decline_norm(norm: Norm) -> str | None:
 
 def normalize(norm: Norm) -> Tensor:
     x = norm.x
-    y = runtime.empty(x.shape, x)
+    y = empty(x.shape, x)
     job = _job(x.shape[0] * x.shape[1], norm, y)
     runtime.run(norm_kernels.forward_kernel(_KINDS[x.dtype]), job, y.nbytes)
     return y
@@ -40,7 +41,7 @@ def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor 
     x = norm.x
     batch, tokens, hidden = x.shape
     varies = norm.scale.shape[1] > 1
-    grads = norm.empty_grads(wanted, runtime.empty)
+    grads = norm.empty_grads(wanted)
     # Blocks depend on the shape alone, so the sums are the same on any number of threads.
     block = min(max(batch * tokens // 64, 16), 256)
     blocks, vectors = -(-tokens // block), -(-hidden // WIDTH)
@@ -48,7 +49,7 @@ def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor 
     job.block, job.blocks, job.scale_varies = block, blocks, varies
     summing = wanted[1] or wanted[2] or wanted[4] or (wanted[3] and not varies)
     if summing:
-        sums = runtime.empty((job.units, 2 + varies, vectors * WIDTH), x, torch.float32)
+        sums = empty((job.units, 2 + varies, vectors * WIDTH), x, torch.float32)
         job.sums, job.slots = sums.data_ptr(), 2 + varies
     runtime.run(norm_kernels.backward_kernel(_KINDS[x.dtype], varies), job, 2 * x.nbytes)
     if summing:
