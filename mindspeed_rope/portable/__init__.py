@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
-from mindspeed_rope.patching import PatchManager
+from contextlib import ExitStack
 
-_active: tuple[PatchManager, list[str]] | None = None
+from mindspeed_rope.portable.host import switch_on
+
+_active: tuple[ExitStack, list[str]] | None = None
 
 
 def enable() -> list[str]:
@@ -19,12 +21,9 @@ def enable() -> list[str]:
     """
     global _active
     if _active is None:
-        # torch and Megatron take seconds to import, and the commands check their input first.
-        from mindspeed_rope.portable.host import register_needs
-
-        patches, parts = register_needs()
-        patches.apply()
-        _active = patches, parts
+        with ExitStack() as undo:
+            parts = switch_on(undo)
+            _active = undo.pop_all(), parts
     return list(_active[1])
 
 
@@ -32,5 +31,5 @@ def disable() -> None:
     """Undo `enable()`. torch_npu's own redirection of `torch.cuda` cannot be undone."""
     global _active
     if _active is not None:
-        _active[0].undo()
+        _active[0].close()
         _active = None

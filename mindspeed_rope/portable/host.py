@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 import torch
 
 from mindspeed_rope.megatron.releases import describe
 from mindspeed_rope.patching import PatchManager
-from mindspeed_rope.portable import attention, cpu, non_cuda, optimizer, trainer
+from mindspeed_rope.portable import attention, cpu, eager, non_cuda, optimizer, trainer
 
 
-def register_needs() -> tuple[PatchManager, list[str]]:
-    """The patches that this host needs, not yet applied, and a short name for each part."""
+def switch_on(undo: ExitStack) -> list[str]:
+    """Apply the patches that this host needs and name each part. Closing `undo` removes them."""
     device = _device_type()
     parts = []
     if device == "npu":
@@ -41,7 +42,16 @@ def register_needs() -> tuple[PatchManager, list[str]]:
     trainer.register(patches, defaults)
     if device != "cuda":
         non_cuda.register(patches, device)
-    return patches, parts
+    patches.apply()
+    undo.callback(patches.undo)
+
+    if device != "cuda":
+        # Apart from the rest, because applying those imports more of Megatron.
+        helpers = PatchManager(describe)
+        eager.register(helpers)
+        helpers.apply()
+        undo.callback(helpers.undo)
+    return parts
 
 
 def _device_type() -> str:

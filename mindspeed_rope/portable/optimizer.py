@@ -10,10 +10,18 @@ import torch
 
 from mindspeed_rope.patching import PatchManager
 
+_TORCH_ADAM = torch.optim.Adam, torch.optim.AdamW
+
 
 def register(patches: PatchManager) -> None:
+    optimizer = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
     patches.register(
-        "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.state_dict",
+        f"{optimizer}.load_state_dict",
+        _with_own_steps,
+        "all parameters get one step tensor, which torch then advances once for each",
+    )
+    patches.register(
+        f"{optimizer}.state_dict",
         _with_initial_state,
         "loading reads Adam's step count before torch has created it",
     )
@@ -23,7 +31,7 @@ def _with_initial_state(state_dict: Callable[[Any], Any]) -> Callable[[Any], Any
     @functools.wraps(state_dict)
     def initialised_state_dict(self: Any) -> Any:
         adam = self.optimizer
-        if isinstance(adam, torch.optim.Adam | torch.optim.AdamW) and not adam.state:
+        if isinstance(adam, _TORCH_ADAM) and not adam.state:
             for group in adam.param_groups:
                 for parameter in group["params"]:
                     adam.state[parameter] = {
@@ -34,3 +42,14 @@ def _with_initial_state(state_dict: Callable[[Any], Any]) -> Callable[[Any], Any
         return state_dict(self)
 
     return initialised_state_dict
+
+
+def _with_own_steps(load_state_dict: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load_state_dict)
+    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+        load_state_dict(self, *args, **kwargs)
+        if isinstance(self.optimizer, _TORCH_ADAM):
+            for state in self.optimizer.state.values():
+                state["step"] = state["step"].clone()
+
+    return load

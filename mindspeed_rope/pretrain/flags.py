@@ -33,6 +33,13 @@ _DEFAULTS = {
 }
 _MICRO_BATCH = 8
 
+# Megatron takes zero for these, and then fails far from the cause.
+_COUNTS = """
+    train-iters train-samples seq-length num-layers hidden-size num-attention-heads log-interval
+    micro-batch-size global-batch-size tensor-model-parallel-size pipeline-model-parallel-size
+    context-parallel-size
+""".split()  # noqa: SIM905
+
 # Each needs a forward step of its own.
 _OTHER_TRAINERS = {
     "dynamic-context-parallel",
@@ -59,8 +66,12 @@ def command_line(request: Request, parser: Parser) -> list[str]:
         settings = {name: Setting([str(value)], "defaults") for name, value in defaults.items()}
         return _words(remaining(settings, flag_names(chosen)), parser) + chosen
 
-    dependent = _dependent_defaults(parser.parse_args(with_defaults(_DEFAULTS)), request.given)
-    return with_defaults(_DEFAULTS | dependent)
+    args = parser.parse_args(with_defaults(_DEFAULTS))
+    for name in _COUNTS:
+        count = getattr(args, name.replace("-", "_"))
+        if count is not None and count < 1:
+            raise ParametersInvalid(f"--{name} must be at least 1, got {count}")
+    return with_defaults(_DEFAULTS | _dependent_defaults(args, request.given))
 
 
 def _dependent_defaults(args: Namespace, given: set[str]) -> dict[str, object]:

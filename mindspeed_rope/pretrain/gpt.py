@@ -41,6 +41,8 @@ def pretrain_gpt(request: Request) -> None:
             # With an empty cache path each rank keeps its indices in memory: nodes share no files.
             argv = ["--data-path", prefix, "--data-cache-path=", *argv]
         args, config = _configure(argv, request.verbose)
+        if args.save:
+            _check_writable(args.save)
 
         def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
             if request.documents and not Path(f"{prefix}.idx").exists():
@@ -52,6 +54,17 @@ def pretrain_gpt(request: Request) -> None:
         datasets.is_distributed = True  # type: ignore[attr-defined]
         step = functools.partial(forward_step, build_loss_func(config))
         pretrain(config, datasets, ModelType.encoder_or_decoder, step)
+
+
+def _check_writable(folder: str) -> None:
+    """Fail now rather than at the first checkpoint, when the training would be lost."""
+    if "://" in folder:
+        return
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ParametersInvalid(f"cannot write to --save {folder}: {error.strerror}") from error
 
 
 def _configure(argv: list[str], verbose: bool) -> tuple[Namespace, Any]:

@@ -85,7 +85,7 @@ def quiet() -> Iterator[None]:
     except BaseException as error:
         explained = isinstance(error, ParametersInvalid | KeyboardInterrupt)
         finished = isinstance(error, SystemExit) and not error.code
-        if output.hidden and not (explained or finished):
+        if (output.hidden or output.pending) and not (explained or finished):
             print("mindspeed-rope: Megatron's last output (--verbose shows all):", file=sys.stderr)
             print(*output.hidden, output.pending, sep="\n", file=sys.stderr)
         raise

@@ -27,7 +27,8 @@ _ALTERNATIVES = [
         "bf16 fp16",
         "swiglu squared-relu quick-geglu",
         "train-iters train-samples train-full-dataset",
-        "train-iters,lr-decay-iters,lr-warmup-iters train-samples,lr-decay-samples,lr-warmup-samples",
+        "train-iters,lr-decay-iters,lr-warmup-iters "
+        "train-samples,lr-decay-samples,lr-warmup-samples",
         "lr-warmup-fraction lr-warmup-iters lr-warmup-samples",
         "global-batch-size step-batch-size-schedule",
         "num-layers encoder-num-layers",

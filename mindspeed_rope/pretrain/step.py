@@ -28,7 +28,6 @@ def forward_step(
 ) -> tuple[torch.Tensor, Callable[..., Any]]:
     """Megatron's forward step. Every rank reads the batch itself, so none is broadcast."""
     args = get_args()
-    device = torch.cuda.current_device()
     batch = next(batches)
     _check_tokens(batch)
     size, packed = args.context_parallel_size, None
@@ -36,14 +35,15 @@ def forward_step(
         multiple = 2 * size if size > 1 else 1
         if size > 1 and args.sequence_parallel:
             multiple *= args.tensor_model_parallel_size
+        row = batch["tokens"].shape[1]
         batch, lengths = _pack(batch, multiple)
-        packed = _describe(lengths, device)
+        packed = _describe(lengths, row if size == 1 else None)
     else:
         lengths = [batch["tokens"].shape[1]]
 
     mine = tokens_of_rank(lengths, size, parallel_state.get_context_parallel_rank())
-    tokens, labels, loss_mask, positions = (batch[key][:, mine].to(device) for key in _PER_TOKEN)
-    mask = batch["attention_mask"][:, :, mine].to(device) if "attention_mask" in batch else None
+    tokens, labels, loss_mask, positions = (batch[key][:, mine].cuda() for key in _PER_TOKEN)
+    mask = batch["attention_mask"][:, :, mine].cuda() if "attention_mask" in batch else None
     losses = model(
         tokens, positions, mask, labels=labels, loss_mask=loss_mask, packed_seq_params=packed
     )
@@ -75,15 +75,14 @@ def _pack(batch: Batch, multiple: int) -> tuple[Batch, list[int]]:
     return {key: spread(batch[key]) for key in _PER_TOKEN}, padded
 
 
-def _describe(lengths: list[int], device: int) -> PackedSeqParams:
+def _describe(lengths: list[int], tokens_per_sample: int | None) -> PackedSeqParams:
     # Padding may count as text: it follows its document, so causal attention never looks at it.
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).cuda()
     return PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=offsets,
         cu_seqlens_kv=offsets,
-        cu_seqlens_q_padded=offsets,
-        cu_seqlens_kv_padded=offsets,
         max_seqlen_q=max(lengths),
         max_seqlen_kv=max(lengths),
+        tokens_per_sample=tokens_per_sample,  # MoE balances its load within each sample.
     )
