@@ -10,9 +10,9 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch import accelerator
 from tqdm import tqdm
 
+from .. import samples
 from ..errors import ParametersInvalid
 from .case import Plan
 from .measure import measure
@@ -76,7 +76,8 @@ def _run(args: argparse.Namespace, device: torch.device, folder: Path) -> None:
         for case in (progress := tqdm(cases, unit="case", leave=False)):
             progress.set_description_str(case.group)
             torch.manual_seed(args.seed)
-            results.append(measure(case, device))
+            with case.around():
+                results.append(measure(case, device))
     finally:  # An interrupted run keeps what it has measured.
         if results:
             report.save(results, setting, folder)
@@ -85,7 +86,7 @@ def _run(args: argparse.Namespace, device: torch.device, folder: Path) -> None:
 
 def _device(name: str | None) -> torch.device:
     if name is None:
-        name = str(accelerator.current_accelerator()) if accelerator.is_available() else "cpu"
+        return samples.default_device()
     try:
         return torch.empty(1, device=name).device
     except (RuntimeError, AssertionError) as error:

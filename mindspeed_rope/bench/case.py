@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,8 @@ class Case:
 
     A peer that returns tensors is checked against ours before it is timed.
     """
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """The setting in which the case is built and timed."""
 
 
 def contenders(

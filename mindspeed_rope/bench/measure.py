@@ -36,7 +36,7 @@ def measure(case: Case, device: torch.device) -> Result:
     before = call_counts()
     ours = runs[OURS]()
     served = [name for name, count in call_counts().items() if count > before.get(name, 0)]
-    for name in runs.keys() - {OURS, COPY}:
+    for name in (name for name in runs if name not in (OURS, COPY)):
         try:
             _check_agreement(runs[name](), ours)
         except Exception as error:  # A peer may lack a compiler, or refuse the shape.

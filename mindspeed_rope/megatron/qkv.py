@@ -30,11 +30,17 @@ def register(patches: PatchManager) -> None:
     # Releases before 0.15 have no such switch, and then nothing calls the hook.
     for name, wrap, reason in (
         ("HAVE_FUSED_QKV_ROPE", lambda _: True, "allow fused_single_qkv_rope"),
-        ("SelfAttention.get_query_key_value_tensors", _wrap_projection, "pass on its options"),
+        (
+            "SelfAttention.get_query_key_value_tensors",
+            _wrap_projection,
+            "give it the layer's options",
+        ),
     ):
         patches.register(f"{_ATTENTION}:{name}", wrap, reason, optional=True)
     target = f"{_ATTENTION}:apply_fused_qkv_rotary_pos_emb"
-    patches.register(target, lambda _: split_and_rotate, "serve it", create=True, aliases=False)
+    patches.register(
+        target, lambda _: split_and_rotate, "split and rotate", create=True, aliases=False
+    )
 
 
 def check_config(config: Any) -> None:

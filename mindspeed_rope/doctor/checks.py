@@ -1,0 +1,118 @@
+"""The checks that `doctor` runs on this device. Each gives a `Check`, and never raises."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends, samples
+from ..backends.call import Call, Rotation
+from ..megatron import patch_all, releases, unpatch_all
+from ..ops.dispatch import call_counts
+from ..ops.norm import scale_shift_norm
+from ..ops.rotation import rotate
+from ..ops.settings import configure
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ROTATIONS = {
+    "half": Rotation(),
+    "interleaved": Rotation(interleaved=True),
+    "MLA order, YaRN, packed": Rotation(mla_order=True, cos_scale=1.3, sin_scale=1.3),
+}
+_STEPS = 3
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+def obstacle(backend: str, device: torch.device) -> str | None:
+    """Why a back end cannot serve an everyday call on the device."""
+    module = backends.load(backend)
+    if isinstance(module, str):
+        return module
+    x, angles = (torch.zeros(8, 1, heads, 128, device=device) for heads in (2, 1))
+    return module.decline(Call(x, (angles,), None, Rotation()))
+
+
+def kernels(backend: str, device: torch.device) -> Iterator[Check]:
+    """Outputs and gradients of one back end against float64 on the CPU."""
+    for (order, rotation), dtype in itertools.product(_ROTATIONS.items(), _DTYPES):
+        rows = torch.arange(217) % 100 if rotation.mla_order else None
+        inputs = [torch.randn(217, 2, 3, 192).to(dtype), torch.randn(217, 1, 1, 64) * 100]
+
+        def run(x: Tensor, angles: Tensor, rows: Any = rows, rotation: Any = rotation) -> Tensor:
+            return rotate(
+                x, (angles.detach(),), rotation, None if rows is None else rows.to(x.device)
+            )
+
+        yield _guarded(f"{backend}: {order}, {dtype}", _compare, run, inputs, backend, device)
+
+
+def layer_norm(device: torch.device) -> Check:
+    inputs = [torch.randn(2, rows, 320).bfloat16() for rows in (37, 1, 1)]
+
+    def run(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return scale_shift_norm(x, None, None, scale, shift, 1e-6)
+
+    return _guarded("AdaLayerNorm", _compare, run, inputs, "auto", device)
+
+
+def _compare(
+    run: Callable[..., Tensor], inputs: list[Tensor], backend: str, device: torch.device
+) -> tuple[bool, str]:
+    grad = torch.randn_like(inputs[0])
+
+    def passes(name: str, *place: Any) -> Tensor:
+        x, *others = (tensor.to(*place).detach() for tensor in inputs)
+        with configure(backend=name, rounding="once"):
+            y = run(x.requires_grad_(), *others)
+        return torch.stack((y, *torch.autograd.grad(y, x, grad.to(*place)))).detach().cpu().double()
+
+    found, expected = passes(backend, device), passes("torch", torch.float64)
+    error = ((found - expected).abs().max() / expected.abs().max()).item()
+    # Vendor operators round their tables and products too.
+    limit = 3 * torch.finfo(inputs[0].dtype).eps + 1e-6
+    return error <= limit, f"relative error {error:.1e}, limit {limit:.1e}"
+
+
+def models(device: torch.device) -> Iterator[Check]:
+    """A few training steps, patched against stock. Needs `samples.model_support`."""
+    fused = {"use_fused_rotary_pos_emb": True}
+    yield _guarded("GPT", _train, device, {"num_query_groups": 2}, fused)
+    yield _guarded("GPT with MLA", _train, device, {"mla": True}, fused)
+    if releases.has_mla_hooks(1):
+        hooks = {"use_fused_mla_rope": True}
+        yield _guarded("GPT with --use-fused-mla-rope", _train, device, {"mla": True}, hooks)
+
+
+def _train(device: torch.device, fields: Any, keywords: Any) -> tuple[bool, str]:
+    def losses() -> list[float]:
+        # Large weights make attention sharp, so that the loss depends on the positions.
+        model = samples.gpt(samples.config(init_method_std=0.2, **fields), device)
+        return samples.train(model, samples.batch(32, 2, device), _STEPS)
+
+    unpatch_all()
+    stock, before = losses(), Counter(call_counts())
+    patch_all(**keywords)
+    try:
+        ours, calls = losses(), dict(Counter(call_counts()) - before)
+    finally:
+        unpatch_all()
+    gap = (torch.tensor(ours) - torch.tensor(stock)).abs().max().item()
+    detail = f"loss {ours[0]:.4f} to {ours[-1]:.4f}, within {gap:.1e} of stock; calls {calls}"
+    return gap <= 1e-4 and bool(calls), detail
+
+
+def _guarded(name: str, check: Callable[..., tuple[bool, str]], *args: Any) -> Check:
+    try:
+        return Check(name, *check(*args))
+    except Exception as error:  # One broken check must not hide the others.
+        return Check(name, False, f"{type(error).__name__}: {error}")
