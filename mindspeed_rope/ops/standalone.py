@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from ..backends import formula
@@ -56,19 +55,19 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -
 
 def rotary_mul_backward(
     grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half"
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients (dx, dcos, dsin) of `rotary_mul`, in the shapes and dtypes of its inputs.
 
-    dcos and dsin are summed in fp32. If only one table requires a gradient, the other's is None.
+    dcos and dsin are summed in fp32. Like any torch function, it can itself be differentiated.
     """
     rotation = _rotation("rotary_mode", rotary_mode, ("half", "interleave"))
     _check(x, cos, sin)
     check_float("grad", grad, x)
     if grad.shape != x.shape:
         raise ParametersInvalid(f"grad has shape {list(grad.shape)}; it must be {list(x.shape)}")
-    wanted = cos.requires_grad or not sin.requires_grad, sin.requires_grad or not cos.requires_grad
-    with torch.no_grad():
-        return rotation_grads(grad.to(x.dtype), x, cos, sin, rotation, wanted)
+    dx, dcos, dsin = rotation_grads(grad.to(x.dtype), x, cos, sin, rotation, (True, True))
+    assert dcos is not None and dsin is not None
+    return dx, dcos, dsin
 
 
 def _rotation(name: str, mode: str, modes: tuple[str, str]) -> Rotation:
@@ -93,6 +92,8 @@ def _along_sequence(name: str, table: Tensor, x: Tensor, head_first: bool) -> Te
     check_float(name, table)
     if table.dim() == x.dim():
         return table
+    if table.dim() == 4 and table.shape[0] == 1:  # x is that one sample.
+        return table[0]
     if table.dim() != 2:
         raise ParametersInvalid(
             f"{name} has shape {list(table.shape)}; it must be [S,D] or have x's {x.dim()} axes"
