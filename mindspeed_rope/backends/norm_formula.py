@@ -22,25 +22,17 @@ def normalize(norm: Norm) -> Tensor:
 
 
 def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    centered = _centered(_centered(norm.x))
+    centered = _centered(norm.x)
     grad, weight, bias, scale = (_like(tensor, centered) for tensor in (grad, *norm[1:4]))
-    inverse_deviation = (centered.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
-    unit = centered * inverse_deviation
-    scaled = grad * (1 + scale)
-
-    def dx() -> Tensor:
-        pull = scaled if weight is None else scaled * weight
-        along = (pull * unit).mean(-1, keepdim=True)
-        return (_centered(pull) - unit * along) * inverse_deviation
-
-    def dscale() -> Tensor:
-        weighted = unit if weight is None else unit * weight
-        return grad * (weighted if bias is None else weighted + bias)
-
-    terms = (dx, lambda: scaled * unit, lambda: scaled, dscale, lambda: grad)
+    shape, scaled = centered.shape[-1:], grad * (1 + scale)
+    normalized, *statistics = torch.native_layer_norm(centered, shape, weight, bias, norm.eps)
+    dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
+        scaled, centered, shape, *statistics, weight, None, (True, wanted[1], False)
+    )
+    terms = dx, dweight, scaled, grad * normalized if wanted[3] else None, grad
     return [
-        term().sum_to_size(tensor.shape).to(tensor.dtype).contiguous()
-        if want and tensor is not None
+        term.sum_to_size(tensor.shape).to(tensor.dtype).contiguous()
+        if want and term is not None and tensor is not None
         else None
         for term, tensor, want in zip(terms, norm[:5], wanted, strict=True)
     ]
@@ -49,7 +41,7 @@ def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor 
 def _centered(x: Tensor) -> Tensor:
     """x less its rounded mean, in at least fp32. The next mean is small, and so is its error."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    return x - x.mean(-1, keepdim=True)
+    return x - x.detach().mean(-1, keepdim=True)
 
 
 def _like(tensor: Tensor | None, other: Tensor) -> Tensor:

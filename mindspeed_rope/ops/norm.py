@@ -192,7 +192,7 @@ class _Normalize(torch.autograd.Function):
         _remember(ctx, args)
         return _launch(*args)
 
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
+    backward = staticmethod(_gradients)
 
 
 _normalize_op = torch.library.custom_op(

@@ -38,7 +38,7 @@ from .simd import SPLIT, copy, fma, load, prefetch, scratch, store, take
 
 MAX_HIDDEN = 16384
 _BUFFER_BYTES = 7 * 4 * (MAX_HIDDEN + 2 * WIDTH)
-_VECTORS_BYTES = 4 * 8 * WIDTH
+_SPARE_BYTES = 4 * 2 * WIDTH
 _PASSES = 3
 _LINE = 64
 _LOW, _HIGH = tuple(range(WIDTH // 2)), tuple(range(WIDTH // 2, WIDTH))
@@ -53,7 +53,7 @@ class Job(ctypes.Structure):
     Σg and Σg·x̂, or for a scale per token Σg, Σg·(1 + scale)·x̂ and Σg·(1 + scale).
     """
 
-    _fields_ = [  # noqa: RUF012
+    _fields_ = [
         *JOB_HEADER,
         *((name, ctypes.c_int64) for name in ("batch", "tokens", "hidden")),
         ("eps", ctypes.c_double),
@@ -71,17 +71,10 @@ def _padded(hidden: int) -> int:
 
 
 @helper
-def _buffers(start: int, hidden: int) -> Any:
+def _buffers(at: int, hidden: int) -> Any:
+    """Seven rows of fp32, each with a spare vector for its padding."""
     n = 4 * (_padded(hidden) + WIDTH)
-    return (
-        start,
-        start + n,
-        start + 2 * n,
-        start + 3 * n,
-        start + 4 * n,
-        start + 5 * n,
-        start + 6 * n,
-    )
+    return at, at + n, at + 2 * n, at + 3 * n, at + 4 * n, at + 5 * n, at + 6 * n
 
 
 @helper
@@ -131,7 +124,7 @@ def forward_kernel(kind: int) -> Any:
 
     def normalize(address: Any) -> None:
         job = numba.carray(address, 1, _JOB)[0]
-        hidden, spare = job.hidden, scratch(_VECTORS_BYTES)
+        hidden, spare = job.hidden, scratch(_SPARE_BYTES)
         buffers = _buffers(scratch(_BUFFER_BYTES), hidden)
         x_copy, y_copy, weight, bias, scale_copy, shift_copy, _ = buffers
         affine = job.weight[0] != 0 or job.bias[0] != 0
@@ -199,7 +192,7 @@ def backward_kernel(kind: int, varies: bool) -> Any:
 
     def norm_grads(address: Any) -> None:
         job = numba.carray(address, 1, _JOB)[0]
-        hidden, spare = job.hidden, scratch(_VECTORS_BYTES)
+        hidden, spare = job.hidden, scratch(_SPARE_BYTES)
         buffers = _buffers(scratch(_BUFFER_BYTES), hidden)
         x_copy, g_copy, dx_copy, weight, bias, scale_copy, dscale_copy = buffers
         gains, slot_bytes = weight if varies else scale_copy, 4 * _padded(hidden)
@@ -276,11 +269,11 @@ def backward_kernel(kind: int, varies: bool) -> Any:
 
 @functools.cache
 def finish_kernel() -> Any:
-    """Adds up the blocks' sums, in order, into the other gradients. A unit is a vector's channels."""
+    """Adds up the blocks' sums, in order, into the other gradients. A unit is one vector."""
 
     def norm_sums(address: Any) -> None:
         job = numba.carray(address, 1, _JOB)[0]
-        spare, split = scratch(_VECTORS_BYTES), job.x[1] == BFLOAT16
+        spare, split = scratch(_SPARE_BYTES), job.x[1] == BFLOAT16
         slot_bytes = 4 * _padded(job.hidden)
         while True:
             start, stop = claim(address, job)

@@ -142,7 +142,7 @@ def deliver(result: Any, sample: int, token: int, count: int, written: int) -> N
 def prepare(
     operand: Any, sample: int, first: int, count: int, absent: float, split: bool, buffer: int
 ) -> None:
-    """Widen `count` channels of a sample's row into `buffer`, which has room for one more vector."""
+    """Widen `count` channels of a sample's row into `buffer`, which has a vector to spare."""
     if not operand[0]:
         for channel in range(0, count, WIDTH):
             keep(buffer, channel, zeros() + absent)
@@ -156,7 +156,7 @@ def prepare(
 
 @_routine
 def put(operand: Any, sample: int, first: int, count: int, split: bool, source: int) -> None:
-    """Narrow the first `count` channels of the vector at `source` into a result, if it is wanted."""
+    """Narrow the first `count` channels of the vector at `source` into a wanted result."""
     if operand[0]:
         size = size_of(operand[1])
         write(source, 0, operand[1], split, own(source, 0))

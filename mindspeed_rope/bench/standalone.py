@@ -1,0 +1,158 @@
+"""The stand-alone operators at the sizes of diffusion transformers, against their models' code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.norm import layernorm_scale_shift
+from ..ops.standalone import rotary_mul, rotary_position_embedding
+from .case import OURS, Case, Plan, Run, compiled, contenders
+
+
+class Model(NamedTuple):
+    name: str
+    batch: int
+    tokens: int
+    heads: int
+    head_size: int
+    head_first: bool = False
+    affine: bool = False
+    """The layer norm has a weight and a bias."""
+    widened: bool = False
+    """scale, shift and the arithmetic are fp32."""
+    per_token: bool = False
+    """scale and shift are [B,S,H]."""
+    dtype: torch.dtype = torch.bfloat16
+
+
+_FLUX = Model("Flux", 1, 4608, 24, 128)  # 1024x1024, and 512 tokens of text
+_MODELS = (
+    _FLUX,
+    Model("Wan-1.3B", 1, 32760, 12, 128, widened=True),  # 81 frames of 480x832
+    Model("CogVideoX-5B", 1, 17550, 48, 64, head_first=True, affine=True),  # 49 frames of 480x720
+)
+
+
+def cases(plan: Plan) -> Iterator[Case]:
+    operators = (
+        ("rotary_position_embedding", _embedding),
+        ("rotary_mul", _rotary_mul),
+        ("AdaLayerNorm", _norm),
+    )
+    for suffix, model in _models(plan):
+        size = f"{model.batch}x{model.tokens}x{model.heads}x{model.head_size}"
+        name = f"{model.name} {size} {str(model.dtype).removeprefix('torch.')}"
+        for operator, build in operators:
+            if model.per_token and build is not _norm:
+                continue
+            for backward in (False, True):
+                group = f"{operator}{suffix}, {'with backward' if backward else 'forward'}"
+                yield Case(group, name, functools.partial(build, model, plan.device, backward))
+    if plan.full:
+        build_learned = functools.partial(_learned_tables, _FLUX, plan.device)
+        yield Case("rotary_mul, with table gradients", _FLUX.name, build_learned)
+
+
+def _models(plan: Plan) -> Iterator[tuple[str, Model]]:
+    """Models, each after the words that set its group apart."""
+    for model in _MODELS:
+        yield "", model
+    if not plan.full:
+        return
+    yield "", _FLUX._replace(dtype=torch.float16)
+    yield "", _FLUX._replace(dtype=torch.float32)
+    yield "", Model("Wan-14B", 1, 7800, 40, 128, widened=True)  # 17 frames of 480x832
+    yield "", Model("Wan-5B", 1, 4400, 24, 128, widened=True, per_token=True)  # 17 of 704x1280
+    yield " (small)", Model("Flux text", 1, 512, 24, 128)
+    yield " (small)", Model("DiT-XL", 2, 256, 16, 72, head_first=True)
+    yield " (small)", Model("tiny", 1, 16, 4, 64, affine=True)
+    pick = plan.rng.choice
+    for _ in range(3):
+        shape = pick((1, 2, 3)), plan.rng.randrange(700, 4000), plan.rng.randrange(8, 33)
+        head_first, affine, widened = (pick((False, True)) for _ in range(3))
+        head_size = pick((64, 80, 96, 128))
+        yield " (fresh)", Model("fresh", *shape, head_size, head_first, affine, widened)
+
+
+def _interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """As diffusion models rotate: adjacent pairs, in fp32."""
+    first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
+    turned = torch.stack((-second, first), -1).flatten(-2)
+    return (x.float() * cos + turned.float() * sin).to(x.dtype)
+
+
+def _half(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The code that torch_npu's operator replaces: halves, in x's dtype."""
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def _query(model: Model, device: torch.device, table_dtype: torch.dtype) -> list[Tensor]:
+    """x, with heads first as a view of a projection's output, and cos and sin as [S,D]."""
+    x = torch.randn(model[1:5], dtype=model.dtype, device=device)
+    angles = torch.rand(model.tokens, model.head_size, device=device) * 100
+    tables = (table.to(table_dtype) for table in (angles.cos(), angles.sin()))
+    return [x.transpose(1, 2) if model.head_first else x, *tables]
+
+
+def _aligned(model: Model, table: Tensor) -> Tensor:
+    return table[None, None] if model.head_first else table[None, :, None]
+
+
+def _race(
+    ours: Callable[..., Tensor], eager: Callable[..., Tensor], inputs: list[Tensor], backward: bool
+) -> dict[str, Run]:
+    functions = {OURS: ours, "eager": eager, "compiled": compiled(eager)}
+    return contenders(functions, inputs, backward=backward)
+
+
+def _embedding(model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
+    x, cos, sin = _query(model, device, torch.float32)
+    tables = _aligned(model, cos), _aligned(model, sin)
+
+    def ours(x: Tensor) -> Tensor:
+        return rotary_position_embedding(x, cos, sin, "rotated_interleaved", model.head_first)
+
+    return _race(ours, lambda x: _interleaved(x, *tables), [x], backward)
+
+
+def _rotary_mul(model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
+    x, cos, sin = _query(model, device, model.dtype)
+    cos, sin = _aligned(model, cos), _aligned(model, sin)
+    return _race(lambda x: rotary_mul(x, cos, sin), lambda x: _half(x, cos, sin), [x], backward)
+
+
+def _learned_tables(model: Model, device: torch.device) -> dict[str, Run]:
+    x, cos, sin = _query(model, device, model.dtype)
+    return _race(rotary_mul, _half, [x, _aligned(model, cos), _aligned(model, sin)], True)
+
+
+def _norm(model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
+    hidden = model.heads * model.head_size
+    x = torch.randn(model.batch, model.tokens, hidden, dtype=model.dtype, device=device)
+    wide = torch.float32 if model.widened else model.dtype
+    shape = model.batch, model.tokens if model.per_token else 1, hidden
+    inputs = [x, *(torch.randn(shape, dtype=wide, device=device) / 4 for _ in range(2))]
+    if model.affine:
+        inputs += [torch.randn(hidden, dtype=wide, device=device) / 4 + mean for mean in (1, 0)]
+    layernorm = torch.nn.LayerNorm(hidden, 1e-6, elementwise_affine=False)
+
+    def ours(
+        x: Tensor, scale: Tensor, shift: Tensor, weight: Any = None, bias: Any = None
+    ) -> Tensor:
+        # The runner owns the tensors that take gradients, and they are not `Parameter`s.
+        layernorm._parameters.update(weight=weight, bias=bias)
+        return layernorm_scale_shift(layernorm, x, scale, shift)
+
+    def eager(
+        x: Tensor, scale: Tensor, shift: Tensor, weight: Any = None, bias: Any = None
+    ) -> Tensor:
+        normalized = torch.layer_norm(x.to(wide), (hidden,), weight, bias, layernorm.eps)
+        return (normalized * (1 + scale) + shift).to(x.dtype)
+
+    return _race(ours, eager, inputs, backward)
