@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from . import tiles
 from .launcher import narrow
-from .tiles import padded
 
-_padded = triton.constexpr_function(padded)
+_HALVES, _ADJACENT = constexpr(tiles.HALVES), constexpr(tiles.ADJACENT)
+_padded = triton.constexpr_function(tiles.padded)
 
 
 @triton.jit
@@ -72,12 +73,12 @@ def load_pairs(
     at: tl.tuple, head: tensor, live: tensor, FIRST: constexpr, PAIRS: constexpr, ORDER: constexpr
 ) -> tl.tuple:
     """The first and the second channel of each pair, in the tensor's dtype."""
-    if ORDER == "halves":
+    if ORDER == _HALVES:
         a = load_run(at, head, live, FIRST, PAIRS)
         b = load_run(at, head, live, FIRST + PAIRS, PAIRS)
     else:
         # One wide load and a split in registers; two loads of stride 2 would be scalar.
-        if ORDER == "adjacent":
+        if ORDER == _ADJACENT:
             both = load_run(at, head, live, FIRST, 2 * PAIRS)
         else:
             pointers, mask = _spaced(at, head, live, FIRST, PAIRS)
@@ -99,12 +100,12 @@ def store_pairs(
 ) -> None:
     """Round fp32 pairs to the tensor's dtype, and store them."""
     a, b = narrow(a, at[0].dtype.element_ty), narrow(b, at[0].dtype.element_ty)
-    if ORDER == "halves":
+    if ORDER == _HALVES:
         store_run(at, head, live, FIRST, PAIRS, a)
         store_run(at, head, live, FIRST + PAIRS, PAIRS, b)
     else:
         both = tl.reshape(tl.join(a, b), (a.shape[0], 2 * a.shape[1]))
-        if ORDER == "adjacent":
+        if ORDER == _ADJACENT:
             store_run(at, head, live, FIRST, 2 * PAIRS, both)
         else:
             pointers, mask = _spaced(at, head, live, FIRST, PAIRS)

@@ -65,7 +65,7 @@ class Launch:
     The kernel's parameters are the tensors, then `numbers`, then `constants`. A number is an int
     (int64, but int32 under the interpreter), a float (fp32) or a tuple of numbers. Nothing is known
     about its value, so pass a stride in units of a constant and multiply in the kernel. `options`
-    are Triton's, such as `num_warps`.
+    are Triton's; `num_warps` counts 32 threads each, also where ROCm's have 64.
     """
 
     def __init__(
@@ -76,7 +76,8 @@ class Launch:
         constants: Sequence[Any],
         **options: Any,
     ) -> None:
-        self.kernel, self.grid, self.options = kernel, (programs, 1, 1), options
+        self.kernel, self.grid = kernel, (programs, 1, 1)
+        self.options = {"enable_fp_fusion": True, **options}  # Triton 3.9 warns if it is unsaid.
         self.numbers, self.constants = tuple(numbers), tuple(constants)
         self._scalars = (*numbers, *constants)
         self._runners: dict[tuple[int, int], Callable[..., None]] = {}
@@ -136,7 +137,9 @@ def build(
     signature = dict(zip(names, types, strict=False)) | dict.fromkeys(values, "constexpr")
     pointers = [i for i, kind in enumerate(types) if kind in _POINTERS.values()]
     hints = {(i,): [["tt.divisibility", alignment]] for i in pointers}
-    return triton.compile(ASTSource(kernel, signature, values, hints), target, dict(options))
+    chosen = dict(options)
+    chosen["num_warps"] = max(chosen.get("num_warps", 4) * 32 // target.warp_size, 1)
+    return triton.compile(ASTSource(kernel, signature, values, hints), target, chosen)
 
 
 @functools.cache

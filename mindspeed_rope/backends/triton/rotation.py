@@ -17,6 +17,8 @@ MAX_HEAD_SIZE = 4096
 MAX_HEADS = 2**30
 """Over all tokens, so that the kernels count in 32 bits. Offsets are 64-bit."""
 _SUMMED_HEADS = 32
+_LEAST_SHARE = 32
+"""Programs of a piece in each round: enough that rounding a share up wastes few."""
 
 _Piece = tuple[Layout, Layout | None, int | None]
 """x, its output (None if contiguous) and its first rotated channel."""
@@ -68,8 +70,7 @@ def _plan(rotation: Rotation, packed: bool, pieces: tuple[_Piece, ...], *tables:
             axis = tiles.heads_axis(x[0], tables, packed)
             dealt.append(tiles.deal(layouts + tables, axis, start, tables[0][0][3] // 2))
     programs, numbers, shapes = zip(*dealt, strict=True)
-    # Rounds long enough that rounding a piece's share up wastes few programs.
-    rounds = max(min(programs) // 32, 1) if len(pieces) > 1 else programs[0]
+    rounds = max(min(programs) // _LEAST_SHARE, 1) if len(pieces) > 1 else programs[0]
     turns = (0, *itertools.accumulate(-(-count // rounds) for count in programs))
     return Launch(
         kernels.move_pieces,

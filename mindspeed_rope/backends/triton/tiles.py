@@ -20,8 +20,11 @@ from ..call import Rotation
 WARPS = 2
 THREAD_BYTES = 256
 """What a thread loads before it stores: 64 registers, which leave room for the tables."""
-REGISTERS = 168
+REGISTERS = 200
 """Left to choose, ptxas sometimes spills for an occupancy that these long loads do not need."""
+
+HALVES, ADJACENT, SPACED = range(3)
+"""Orders: where the two channels of a pair lie. Spaced pairs are adjacent after MLA's gathering."""
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
@@ -49,17 +52,17 @@ class Tile:
 
 @dataclass(frozen=True)
 class Form:
-    """The compile-time options. An order says where the two channels of each pair lie."""
+    """The compile-time options, with the orders of the input, the tables and the output."""
 
-    source: str
-    table: str
-    target: str
+    source: int
+    table: int
+    target: int
     adjoint: bool
     eager: bool
 
 
 def form(rotation: Rotation) -> Form:
-    plain, gathered = ("adjacent", "spaced") if rotation.interleaved else ("halves", "adjacent")
+    plain, gathered = (ADJACENT, SPACED) if rotation.interleaved else (HALVES, ADJACENT)
     source = gathered if rotation.mla_order else plain
     target = gathered if rotation.restore_order else plain
     if rotation.adjoint:
