@@ -1,7 +1,7 @@
 """These tests run against real megatron-core: the installed one, or any on PYTHONPATH."""
 
 import importlib
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -34,7 +34,7 @@ def as_rank(monkeypatch):
     from megatron.core import parallel_state
 
     def become(rank, size):
-        group = SimpleNamespace(rank=lambda: rank, size=lambda: size)
+        group = Mock(rank=lambda: rank, size=lambda: size)
         for name, value in (("group", group), ("rank", rank), ("world_size", size)):
             monkeypatch.setattr(
                 parallel_state, f"get_context_parallel_{name}", lambda *_, v=value, **__: v

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import pickle
 import sys
 import types
@@ -27,6 +28,10 @@ def calls_with(config, function=None, **options):
     with counting() as calls:
         (function or rope_utils.apply_rotary_pos_emb)(X, FREQS, config, **options)
     return calls
+
+
+def test_the_release_under_test_is_the_one_that_was_asked_for():
+    assert releases.describe().startswith(f"megatron-core {os.getenv('EXPECTED_MEGATRON', '0.')}")
 
 
 @pytest.mark.parametrize("stubs", [False, True])
