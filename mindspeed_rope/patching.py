@@ -148,6 +148,6 @@ def _rebind(replacements: dict[int, Any]) -> None:
         if issubclass(type(module), ModuleType):
             # Plain attribute access would make a lazy module load itself.
             names = ModuleType.__getattribute__(module, "__dict__")
-            for name, value in list(names.items()):
-                if id(value) in replacements:
-                    names[name] = replacements[id(value)]
+            for found in replacements.keys() & map(id, list(names.values())):
+                held = [name for name, value in list(names.items()) if id(value) == found]
+                names.update(dict.fromkeys(held, replacements[found]))

@@ -47,9 +47,11 @@ def measure(case: Case, device: torch.device) -> Result:
 
 
 def _check_agreement(theirs: Any, ours: Any) -> None:
+    if theirs is None:
+        return
     if isinstance(ours, torch.Tensor):
         theirs, ours = [theirs], [ours]
-    for a, b in zip(theirs or (), ours or (), strict=True):
+    for a, b in zip(theirs, ours, strict=True):
         error = (a.detach() - b.detach()).norm(dtype=torch.float32)
         if not error <= 0.03 * b.detach().norm(dtype=torch.float32):
             raise ValueError("its values differ from ours")

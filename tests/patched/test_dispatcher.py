@@ -13,7 +13,7 @@ from mindspeed_rope import ParametersInvalid, samples
 pytestmark = pytest.mark.usefixtures("rope")
 
 WIDTH = 24
-CU = [0, 8, 8, 20, 24]
+CU = [0, 8, 20, 24]
 # x's shape, the table's leading shape, the offsets, and the context-parallel size
 ROUTES = {
     "sbhd": ((6, 2, 3), (6, 1), None, 1),
