@@ -31,11 +31,8 @@ class Model(NamedTuple):
 
 
 _FLUX = Model("Flux", 1, 4608, 24, 128)  # 1024x1024, and 512 tokens of text
-_MODELS = (
-    _FLUX,
-    Model("Wan-1.3B", 1, 32760, 12, 128, widened=True),  # 81 frames of 480x832
-    Model("CogVideoX-5B", 1, 17550, 48, 64, head_first=True, affine=True),  # 49 frames of 480x720
-)
+_WAN = Model("Wan-1.3B", 1, 7800, 12, 128, widened=True)  # 17 frames of 480x832
+_COG = Model("CogVideoX-5B", 1, 4050, 48, 64, head_first=True, affine=True)  # 9 frames of 480x720
 
 
 def cases(plan: Plan) -> Iterator[Case]:
@@ -60,10 +57,12 @@ def cases(plan: Plan) -> Iterator[Case]:
 
 def _models(plan: Plan) -> Iterator[tuple[str, Model]]:
     """Models, each after the words that set its group apart."""
-    for model in _MODELS:
+    for model in (_FLUX, _WAN, _COG):
         yield "", model
     if not plan.full:
         return
+    yield "", _WAN._replace(tokens=32760)  # 81 frames
+    yield "", _COG._replace(tokens=17550)  # 49 frames
     yield "", _FLUX._replace(dtype=torch.float16)
     yield "", _FLUX._replace(dtype=torch.float32)
     yield "", Model("Wan-14B", 1, 7800, 40, 128, widened=True)  # 17 frames of 480x832

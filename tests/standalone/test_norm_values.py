@@ -48,7 +48,7 @@ def test_hidden_sizes(target, hidden):
 
 
 @on_trainable
-@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (18, 1), (1, 37), (2, 17)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (18, 1), (1, 37), (2, 33)])
 def test_sums_over_blocks_of_tokens_and_over_samples(target, shape):
     check(inputs((*shape, 8), torch.float32, target.device), eps=0.1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 import torch
@@ -43,7 +44,7 @@ def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor 
     varies = norm.scale.shape[1] > 1
     grads = norm.empty_grads(wanted)
     # Blocks depend on the shape alone, so the sums are the same on any number of threads.
-    block = min(max(batch * tokens // 64, 16), 256)
+    block = min(max(batch * tokens // 64, 32), 256)
     blocks, vectors = -(-tokens // block), -(-hidden // WIDTH)
     job = _job(batch * blocks, norm, grad, *grads)
     job.block, job.blocks, job.scale_varies = block, blocks, varies
@@ -59,12 +60,16 @@ def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor 
 
 
 def _job(units: int, norm: Norm, *others: Tensor | None) -> Job:
-    return Job(0, 0, units, *norm.x.shape, norm.eps, *map(_operand, (*norm[:5], *others)))
+    operands: list[int] = []
+    for tensor in (*norm[:5], *others):
+        operands += _ABSENT if tensor is None else _operand(tensor)
+    job = Job(0, 0, units, *norm.x.shape, norm.eps)
+    # Several times faster than filling ctypes arrays.
+    struct.pack_into(f"{len(operands)}q", job, Job.x.offset, *operands)
+    return job
 
 
-def _operand(tensor: Tensor | None) -> tuple[int, ...]:
-    if tensor is None:
-        return _ABSENT
+def _operand(tensor: Tensor) -> tuple[int, ...]:
     dtype, strides = tensor.dtype, tensor.stride()
     address, kind, size = tensor.data_ptr(), _KINDS[dtype], dtype.itemsize
     if len(strides) == 1:
