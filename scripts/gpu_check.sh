@@ -69,7 +69,7 @@ step doctor 15 "$python" -m mindspeed_rope doctor &
 
 # Most of the tests' time goes into compiling kernels, which the workers share out.
 workers=()
-"$python" -c 'import xdist' 2>/dev/null && workers=(-n auto --maxprocesses 12)
+"$python" -c 'import xdist' &>/dev/null && workers=(-n auto --maxprocesses 12)
 pytest=("$python" -m pytest -q -p no:cacheprovider)
 step tests 35 "${pytest[@]}" "${workers[@]}" -k cuda --continue-on-collection-errors \
     tests/accelerators tests/standalone tests/test_conformance.py tests/test_assembly.py

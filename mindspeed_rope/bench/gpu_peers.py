@@ -86,11 +86,16 @@ def _apex(x: Tensor, angles: Tensor, interleaved: bool) -> Peer | None:
     apex = load("apex")
     if interleaved or isinstance(apex, str):
         return None
-    freqs = angles.float().contiguous()
+    extension, freqs = apex.extension, angles.float().contiguous()
 
     class Rotate(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: apex.extension.forward(x, freqs, False))
-        backward = staticmethod(lambda _, grad: apex.extension.backward(grad, freqs, False))
+        @staticmethod
+        def forward(ctx: object, x: Tensor) -> Tensor:
+            return extension.forward(x, freqs, False)
+
+        @staticmethod
+        def backward(ctx: object, *grads: Tensor) -> Tensor:
+            return extension.backward(grads[0], freqs, False)
 
     return Rotate.apply
 

@@ -17,14 +17,14 @@ _padded = triton.constexpr_function(tiles.padded)
 
 @triton.jit
 def locate(program: tensor, extents: tl.tuple, TILE: constexpr) -> tl.tuple:
-    """The tile's int64 indices (outer, inner, head), which tokens exist, and the heads left."""
+    """The tile's int64 indices (outer, inner, head), and how many heads each token has left."""
     # Counts fit 32 bits, in which a division is several times cheaper.
     count, inner, heads = extents[0].to(tl.int32), extents[1].to(tl.int32), extents[2].to(tl.int32)
     groups = extents[3].to(tl.int32)
     token = program // groups * TILE.tokens + tl.arange(0, TILE.tokens)[:, None]
     head = program % groups * TILE.heads
     index = (token // inner).to(tl.int64), (token % inner).to(tl.int64), head.to(tl.int64)
-    return index, token < count, heads - head
+    return index, tl.where(token < count, heads - head, 0)
 
 
 @triton.jit

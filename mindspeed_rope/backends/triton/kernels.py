@@ -74,7 +74,8 @@ def _move(
 ) -> None:
     HEADS: constexpr = TILE.heads
     END: constexpr = TILE.start + 2 * TILE.pairs
-    index, live, heads = locate(program, numbers[0], TILE)
+    index, heads = locate(program, numbers[0], TILE)
+    live = heads > 0
     source, target = view(x, numbers[1], index, TILE), view(out, numbers[2], index, TILE)
     if TILE.pairs and rows is not None:
         index = tl.load(rows + index[0], live, 0), index[1], index[2]
@@ -82,7 +83,7 @@ def _move(
     # The compiler moves no load above a store, so all heads are loaded before any is stored.
     leads, parts, tails = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for h in tl.static_range(HEADS):
-        mask = live & (h < heads)
+        mask = heads > h
         if TILE.start:
             leads += (load_run(source, h, mask, 0, TILE.start),)
         if TILE.pairs:
@@ -96,7 +97,7 @@ def _move(
         cosines, sines = _factors(cos, sin, scales, numbers, index, live, TILE, FORM)
 
     for h in tl.static_range(HEADS):
-        mask = live & (h < heads)
+        mask = heads > h
         if TILE.start:
             store_run(target, h, mask, 0, TILE.start, leads[h])
         if TILE.pairs:
@@ -162,13 +163,14 @@ def sum_table_grads(
     FORM: constexpr,
 ) -> None:
     """Sum `grad·x` and `grad·R(x)` over each program's heads, in order, into fp32 partial sums."""
-    index, live, heads = locate(tl.program_id(0), numbers[0], TILE)
+    index, heads = locate(tl.program_id(0), numbers[0], TILE)
+    live = heads > 0
     inputs, grads = view(x, numbers[1], index, TILE), view(grad, numbers[2], index, TILE)
     sums = _products(inputs, grads, 0, live, TILE, FORM)
     for h in tl.range(1, TILE.heads, loop_unroll_factor=4):
         # Masked lanes hold anything, so a head that does not exist must not be added.
-        exists = h < heads
-        more = _products(inputs, grads, h, live & exists, TILE, FORM)
+        exists = heads > h
+        more = _products(inputs, grads, h, exists, TILE, FORM)
         sums = [tl.where(exists, sums[i] + more[i], sums[i]) for i in (0, 1, 2, 3)]
     index = index[0], index[1], index[2] // TILE.heads
     if dcos is not None:

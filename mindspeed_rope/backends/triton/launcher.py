@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ class Launch:
         self.options = {"enable_fp_fusion": True, **options}  # Triton 3.9 warns if it is unsaid.
         self.numbers, self.constants = tuple(numbers), tuple(constants)
         self._scalars = (*numbers, *constants)
-        self._runners: dict[tuple[int, int], Callable[..., None]] = {}
+        self._loaded: dict[tuple[int, int], tuple[Any, ...]] = {}
 
     def __call__(self, *tensors: Any) -> None:
         """Run on the first tensor's device and its current stream.
@@ -96,11 +96,11 @@ class Launch:
                 return self(*tensors)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = device, math.gcd(16, *pointers)
-        runner = self._runners.get(key)
-        if runner is None:
+        if (loaded := self._loaded.get(key)) is None:
             variant = self.variant(tensors, driver.active.get_current_target())
-            runner = self._runners[key] = _loaded(device, *variant)[self.grid]
-        runner(*pointers, *self._scalars, stream=driver.active.get_current_stream(device))
+            loaded = self._loaded[key] = _load(device, *variant)
+        run, stream, handles, _ = loaded
+        run(*self.grid, stream(device), *handles, *pointers, *self._scalars)
 
     def variant(self, tensors: Sequence[Tensor | None], target: Any) -> tuple[Any, ...]:
         """The arguments of `build`: all that the machine code depends on."""
@@ -143,9 +143,13 @@ def build(
 
 
 @functools.cache
-def _loaded(device: int, *variant: Any) -> Any:
-    """A compiled kernel belongs to the device on which it first ran."""
-    return build(*variant)
+def _load(device: int, *variant: Any) -> tuple[Any, ...]:
+    """Load a kernel on the current device, which is `device`. The last item keeps it loaded."""
+    code = build(*variant)
+    run = code.run  # Asking for this loads the code and sets `function`.
+    # No launch metadata and no hooks, which cost microseconds even when none is registered.
+    handles = code.function, code.packed_metadata, None, None, None
+    return run, driver.active.get_current_stream, handles, code
 
 
 @triton.jit
