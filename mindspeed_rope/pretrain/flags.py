@@ -8,8 +8,6 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping
 
-import yaml
-
 from mindspeed_rope.errors import ParametersInvalid
 from mindspeed_rope.pretrain.preset import Setting
 from mindspeed_rope.pretrain.request import Parser, Request, flag_names, remaining
@@ -100,26 +98,24 @@ def _dependent_defaults(args: Namespace, given: set[str]) -> dict[str, object]:
 
 def _words(settings: Mapping[str, Setting], parser: Parser) -> list[str]:
     words = []
-    for name, (values, origin) in settings.items():
+    for name, setting in settings.items():
         try:
-            spelled = _spell(_option(name, parser), values, parser)
+            spelled = _spell(_option(name, parser), setting, parser)
             parser.parse_args(spelled)
         except ParametersInvalid as error:
-            raise ParametersInvalid(f"{origin}: {error}") from None
+            raise ParametersInvalid(f"{setting.origin}: {error}") from None
         words += spelled
     return words
 
 
-def _spell(option: str, values: list[str], parser: Parser) -> list[str]:
-    options = parser._option_string_actions
-    action = options[option]
-    if action.nargs != 0:
+def _spell(option: str, setting: Setting, parser: Parser) -> list[str]:
+    options, values = parser._option_string_actions, setting.values
+    if options[option].nargs != 0:
         return [f"{option}={values[0]}"] if len(values) == 1 else [option, *values]
-    answer = " ".join(values) or "true"
-    wanted = yaml.SafeLoader.bool_values.get(answer.lower())
-    if wanted is None:
+    if setting.truth is None:
+        answer = " ".join(values)
         raise ParametersInvalid(f"{option} is a switch: it takes true or false, got {answer!r}")
-    if wanted:
+    if setting.truth:
         return [option]
     # Leaving a switch out is not enough where it has a negated twin and is on by default.
     negated = f"--no-{option[2:]}"

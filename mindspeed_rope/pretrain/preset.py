@@ -16,6 +16,11 @@ class Setting(NamedTuple):
     values: list[str]
     origin: str
 
+    @property
+    def truth(self) -> bool | None:
+        """The value as a switch's, where none at all is true. None if it is not yes or no."""
+        return yaml.SafeLoader.bool_values.get(" ".join(self.values).lower() or "true")
+
 
 def read_preset(path: Path) -> dict[str, Setting]:
     """The preset's settings by flag name, such as "num-layers".

@@ -34,7 +34,7 @@ _ALTERNATIVES = [
         "num-layers encoder-num-layers",
         "seq-length encoder-seq-length",
         "group-query-attention,num-query-groups multi-latent-attention",
-        "use-fused-rotary-pos-emb no-rope-fusion",
+        "use-fused-rotary-pos-emb,use-fused-mla-rope no-rope-fusion",
         "use-checkpoint-args num-layers,hidden-size,ffn-hidden-size,num-attention-heads,seq-length",
     )
 ]
@@ -61,7 +61,7 @@ class Request:
     @property
     def given(self) -> set[str]:
         """The names of the flags that were typed or come from the preset."""
-        return flag_names(self.typed) | self.preset.keys()
+        return _given(self.typed, self.preset)
 
 
 def read_request(argv: Sequence[str]) -> Request:
@@ -73,7 +73,7 @@ def read_request(argv: Sequence[str]) -> Request:
         raise ParametersInvalid(f"{listed.origin}: text needs at least one file")
     files = own.text or [Path(value) for value in (listed.values if listed else [])]
 
-    given = flag_names(typed) | preset.keys() | ({"text"} if files else set())
+    given = _given(typed, preset) | ({"text"} if files else set())
     sources = [min(given & source) for source in _ALTERNATIVES[0] if given & source]
     if len(sources) > 1:
         raise ParametersInvalid(f"give one source of data, not --{' and --'.join(sources)}")
@@ -95,6 +95,10 @@ def remaining(settings: Mapping[str, Setting], stronger: set[str]) -> dict[str, 
         if chosen:
             beaten.update(*(other for other in alternatives if other not in chosen))
     return {name: setting for name, setting in settings.items() if name not in beaten}
+
+
+def _given(typed: list[str], preset: Mapping[str, Setting]) -> set[str]:
+    return flag_names(typed) | {name for name in preset if preset[name].truth is not False}
 
 
 def _check_datasets(typed: list[str], preset: Mapping[str, Setting]) -> None:

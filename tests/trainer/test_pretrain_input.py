@@ -130,6 +130,11 @@ def test_bad_command_line(parse, typed, message):
         parse(typed)
 
 
+def test_a_source_that_is_switched_off_leaves_the_built_in_text(tmp_path):
+    (tmp_path / "mine.yaml").write_text("mock-data: false")
+    assert read_request(["--preset", str(tmp_path / "mine.yaml")]).documents
+
+
 def documents(tmp_path, saved):
     path = tmp_path / "mine.txt"
     path.write_bytes(saved)
