@@ -43,7 +43,6 @@ def _paragraphs(text: str) -> list[str]:
 
 def write_dataset(documents: Sequence[str], prefix: str, args: Any, tokenizer: Any) -> None:
     """Write `prefix`.bin and .idx: bytes under NullTokenizer, otherwise the tokenizer's ids."""
-    import torch
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
     encode: Callable[[str], Sequence[int]] = tokenizer.tokenize
@@ -57,7 +56,7 @@ def write_dataset(documents: Sequence[str], prefix: str, args: Any, tokenizer: A
     builder = IndexedDatasetBuilder(f"{prefix}.bin", DType.optimal_dtype(tokenizer.vocab_size))
     for document in documents:
         tokens = [*encode(document), tokenizer.eod]
-        builder.add_document(torch.tensor(tokens), [len(tokens)])
+        builder.add_document(tokens, [len(tokens)])
     builder.finalize(f"{prefix}.idx")
 
 

@@ -59,11 +59,10 @@ def test_own_text_is_what_is_learned(tmp_path):
 
 
 def test_megatron_dataset_needs_its_vocabulary(tmp_path):
-    import torch
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(str(tmp_path / "ids.bin"), np.uint16)
-    builder.add_document(torch.tensor([300, 301] * 200), [400])
+    builder.add_document([300, 301] * 200, [400])
     builder.finalize(str(tmp_path / "ids.idx"))
     flags = [*PRETRAIN, *TINY, "--data-path", tmp_path / "ids"]
 
