@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compile import backend
+from ..compile.patterns import PATTERNS
 from .case import OURS, Case, Plan, Run, compiled, contenders
 
 Rope = Callable[..., Tensor]
@@ -96,7 +97,10 @@ def _tables(pattern: str, shape: tuple[int, ...], like: Tensor) -> tuple[Tensor,
 def _both(
     function: Callable[..., object], inputs: list[Tensor], backward: bool, copy: bool = True
 ) -> dict[str, Run]:
-    functions = {OURS: compiled(function, backend=backend), "torch.compile": compiled(function)}
+    # Every pattern is on, to show what it would do on a device where it is off by default.
+    options = {f"mindspeed_rope.{pattern.name}": True for pattern in PATTERNS}
+    ours = compiled(function, backend=backend, options=options)
+    functions = {OURS: ours, "torch.compile": compiled(function)}
     return contenders(functions, inputs, backward=backward, copy=copy)
 
 

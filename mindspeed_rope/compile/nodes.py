@@ -31,7 +31,7 @@ _WRITERS = {
     *(f"i{name}" for name in ("and", "or", "xor", "lshift", "rshift", "concat")),
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"),
     *("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
-    *("fused_moving_avg_obs_fake_quant", "module_load"),
+    *("fused_moving_avg_obs_fake_quant", "module_load", "setitem"),
 }
 
 
@@ -123,7 +123,8 @@ def is_pure(node: Node) -> bool:
         return True
     if isinstance(node.target, torch._ops.OpOverload):
         schema = node.target._schema
-        return bool(schema.returns) and not schema.is_mutable
+        writes = schema.is_mutable or schema.name.partition("::")[2] in _WRITERS
+        return bool(schema.returns) and not writes
     called = name(node)
     if not called or called in _WRITERS or "_" in (called[0], called[-1]):
         return False

@@ -63,14 +63,14 @@ def _rewrite_at(node: Node, memory: Memory, switches: dict[str, bool]) -> str | 
     fake = nodes.value(result)
     if not (nodes.name(node) and nodes.is_float(result)) or nodes.known_same(fake.numel(), 0):
         return None
-    for pattern, form in _FORMS:
-        try:
-            with _on_fakes(fake.fake_mode):
+    with _on_fakes(fake.fake_mode):
+        for pattern, form in _FORMS:
+            try:
                 if _fuse_first(node, pattern, form, memory, switches.get(pattern.name)):
                     return pattern.name
-        except (Unfit, GuardOnDataDependentSymNode) as error:
-            reason = error if isinstance(error, Unfit) else "a size depends on data"
-            logger.info("mindspeed_rope: left %s at %s: %s", pattern.name, _place(node), reason)
+            except (Unfit, GuardOnDataDependentSymNode) as error:
+                why = error if isinstance(error, Unfit) else "a size depends on data"
+                logger.info("mindspeed_rope: left %s at %s: %s", pattern.name, _place(node), why)
     return None
 
 

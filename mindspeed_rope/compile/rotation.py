@@ -61,11 +61,10 @@ def fuse_rotation(site: Site, interleaved: bool) -> None:
         x = x if cut is None else x.narrow(-1, *cut)
         if given[0].is_complex():
             given = torch.view_as_real(given[0].resolve_conj()).unbind(-1)
+        x, *both = (t[(None,) * (rank - t.dim())].permute(order) for t in (x, *given))
         if working != torch.float64:
-            given = tuple(t.float() if t.dtype == torch.float64 else t for t in given)
-        if not is_wide:
-            given = tuple(_widen(table, interleaved) for table in given)
-        x, cos, sin = (t[(None,) * (rank - t.dim())].permute(order) for t in (x, *given))
+            both = [t.float() if t.dtype == torch.float64 else t for t in both]
+        cos, sin = both if is_wide else (_widen(table, interleaved) for table in both)
         x = x.to(working)
         call = Call(_four_axes(x), (_four_axes(cos), _four_axes(sin)), None, rotation)
         site.require_kernel(x.device, "decline", call)
@@ -156,10 +155,13 @@ def _reshape_rows(base: Tensor, leading: torch.Size) -> Tensor:
 
 
 def _widen(table: Tensor, interleaved: bool) -> Tensor:
-    """From one entry a pair to one a channel."""
-    if interleaved:
-        return table.unsqueeze(-1).expand(*table.shape, 2).flatten(-2)
-    return table.unsqueeze(-2).expand(*table.shape[:-1], 2, -1).flatten(-2)
+    """From one entry a pair to one a channel.
+
+    Inductor stores a stack once for all its users, but would repeat an `expand` for each.
+    """
+    # Autocast on CPU refuses to stack the 16-bit dtype that is not its own.
+    table = table.to(torch.promote_types(table.dtype, torch.float32))
+    return torch.stack((table, table), -1 if interleaved else -2).flatten(-2)
 
 
 def _four_axes(tensor: Tensor) -> Tensor:

@@ -46,11 +46,8 @@ class Site:
     def __init__(self, match: Match, anchor: Node, memory: Memory, forced: bool) -> None:
         self.anchor, self.memory, self.forced = anchor, memory, forced
         self.nodes = set(match.nodes)
-        self.horizon = anchor
-        while self.horizon.op != "root" and (
-            self.horizon in self.nodes or self.horizon not in memory.effects
-        ):
-            self.horizon = self.horizon.prev
+        self.effects = memory.effects - self.nodes
+        self.horizon = max((node for node in self.effects if node < anchor), default=None)
         self.leaves: dict[str, Any] = {}
         for label, found in match.args:
             if self.identity(self.leaves.setdefault(label, found)) != self.identity(found):
@@ -62,7 +59,7 @@ class Site:
         return source(self.anchor) if name(self.anchor) == "setitem" else self.anchor
 
     def is_recent(self, node: Node) -> bool:
-        return self.horizon.op == "root" or node > self.horizon
+        return self.horizon is None or node > self.horizon
 
     def ancestry(self, node: Node) -> list[Node]:
         """The node, then each node from which it comes by views and exact casts alone."""
@@ -79,8 +76,7 @@ class Site:
 
     def _can_skip(self, node: Node) -> bool:
         # A user with an effect may be a hook, which must still see this node's gradient.
-        watched = any(user in self.memory.effects - self.nodes for user in node.users)
-        return self.is_recent(node) and not watched
+        return self.is_recent(node) and self.effects.isdisjoint(node.users)
 
     def identity(self, argument: Any) -> Hashable:
         """Equal for nodes that compute the same thing, as `cos[..., ::2]` written twice does."""
@@ -110,13 +106,8 @@ class Site:
     def next_use(self, node: Node) -> Node | None:
         """The only reader of a node, if nothing with an effect comes between the anchor and it."""
         users = [user for user in nodes.readers(node) if user not in self.nodes]
-        if len(users) != 1:
+        if len(users) != 1 or any(self.anchor < node <= users[0] for node in self.effects):
             return None
-        between = self.anchor
-        while between < users[0]:
-            between = between.next
-            if between in self.memory.effects:
-                return None
         return users[0]
 
     def absorb(self, last: Node, user: Node) -> None:

@@ -37,7 +37,8 @@ def is_view(node: Any) -> bool:
     if name(node) not in _VIEWS or not isinstance(source(node), Node):
         return False
     if name(node) == "view":  # It can also reinterpret the bits.
-        return nodes.is_plain(node) and value(node).dtype == value(source(node)).dtype
+        plain = nodes.is_plain(node) and not node.kwargs
+        return plain and value(node).dtype == value(source(node)).dtype
     others = [value(other) for other in node.all_input_nodes if other is not source(node)]
     if name(node) == "getitem" and not isinstance(value(source(node)), Tensor):
         return is_view(source(node)) and isinstance(node.args[1], int)

@@ -187,3 +187,10 @@ def test_a_number_of_tokens_that_depends_on_data():
     with matching() as found:
         assert_like_eager(fused(function, fullgraph=True), function, rope_inputs())
     assert found == {"half": 1}
+
+
+def test_fp16_tables_under_bf16_autocast():
+    inputs = rope_inputs(torch.float32, torch.float16)
+    with torch.autocast("cpu", torch.bfloat16), matching() as found:
+        assert_like_eager(fused(spellings.strided_writes), spellings.strided_writes, inputs, 0)
+    assert found == {"strided_writes": 1}
