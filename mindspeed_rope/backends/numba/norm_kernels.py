@@ -89,7 +89,7 @@ def _add_products(sums: Any, a: Any, b: Any) -> Any:
 
 
 @helper
-def _statistics(sums: Any, squares: Any, hidden: int, eps: float) -> tuple[float, float, bool]:
+def _statistics(sums: Any, squares: Any, hidden: int, eps: float) -> tuple[Any, float, Any]:
     """The mean less the pivot, the inverse deviation, and whether they are accurate."""
     mean = np.float64(total(sums)) / hidden
     variance = np.float64(total(squares)) / hidden - mean * mean
