@@ -50,16 +50,23 @@ def _chunk(INDEX: constexpr, FORM: constexpr) -> tensor:
 
 
 @triton.jit
+def _zeros(WIDTH: constexpr) -> tensor:
+    """Triton 3.6 takes no attribute of a constant inside a shape."""
+    return tl.zeros((WIDTH,), tl.float32)
+
+
+@triton.jit
 def _centered(x: tensor, steps: tl.tuple, place: tl.tuple, FORM: constexpr) -> tl.tuple:
     """A row's chunks less its rounded mean, and their sums and sums of squares by lane."""
+    CHUNKS: constexpr = FORM.chunks
     chunks, centered = (), ()  # type: tl.tuple, tl.tuple
-    total = tl.zeros((FORM.width,), tl.float32)
+    total = _zeros(FORM.width)
     sums, squares = total, total
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         chunks += (_load(x, _X, steps, place, _chunk(i, FORM), FORM),)
         total += chunks[i]
     pivot = tl.sum(total, 0) * (1.0 / FORM.hidden)
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         centered += (tl.where(_chunk(i, FORM) < FORM.hidden, chunks[i] - pivot, 0.0),)
         sums += centered[i]
         squares += centered[i] * centered[i]
@@ -87,18 +94,19 @@ def normalize(
     FORM: constexpr,
 ) -> None:
     """A program takes one token."""
+    CHUNKS: constexpr = FORM.chunks
     row, tokens = tl.program_id(0), tokens.to(tl.int32)
     place = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
     centered, sums = _centered(x, steps, place, FORM)
     mean, inverse = _statistics(tl.sum(sums, 0) * (1.0 / FORM.hidden), eps)
     # The compiler moves no load above a store, so every chunk is ready before any is stored.
     results = ()  # type: tl.tuple
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         channel = _chunk(i, FORM)
         value = _affine((centered[i] - mean) * inverse, weight, bias, steps, channel, FORM)
         gain = 1.0 + _load(scale, _SCALE, steps, place, channel, FORM)
         results += (value * gain + _load(shift, _SHIFT, steps, place, channel, FORM),)
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         _store(y, row.to(tl.int64), _chunk(i, FORM), results[i], FORM)
 
 
@@ -133,15 +141,17 @@ def norm_grads(
     These are Σg and Σg·x̂, or for a scale per token Σg, Σg·(1 + scale)·x̂ and Σg·(1 + scale). Only
     such a scale has its `dscale` written here.
     """
-    program, (tokens, block, blocks) = tl.program_id(0).to(tl.int64), counts
+    CHUNKS: constexpr = FORM.chunks
+    program = tl.program_id(0).to(tl.int64)
+    tokens, block, blocks = counts
     sample, first = program // blocks, program % blocks * block
     gains, plain = (), ()  # type: tl.tuple, tl.tuple
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         gain = _load(weight, _WEIGHT, steps, (0, 0), _chunk(i, FORM), FORM)
         if not FORM.varies:
             gain *= 1.0 + _load(scale, _SCALE, steps, (sample, 0), _chunk(i, FORM), FORM)
         gains += (gain,)
-        plain += (tl.zeros((FORM.width,), tl.float32),)
+        plain += (_zeros(FORM.width),)
     weighted, scaled = plain, plain
 
     # Few programs fit a multiprocessor, so each fetches its next rows while it works on one.
@@ -150,9 +160,9 @@ def norm_grads(
         place, row = (sample, token), sample * tokens + token
         centered, own_sums = _centered(x, steps, place, FORM)
         grads, pulls = (), ()  # type: tl.tuple, tl.tuple
-        pull_sums = tl.zeros((FORM.width,), tl.float32)
+        pull_sums = _zeros(FORM.width)
         moments = pull_sums
-        for i in tl.static_range(FORM.chunks):
+        for i in tl.static_range(CHUNKS):
             g = _load(grad, _GRAD, steps, place, _chunk(i, FORM), FORM)
             grads += (g,)
             if FORM.varies:
@@ -167,7 +177,7 @@ def norm_grads(
         mean_pull, moment = tl.split(pull_means)
         along = inverse * (moment - mean * mean_pull)
         products = ()  # type: tl.tuple
-        for i in tl.static_range(FORM.chunks):
+        for i in tl.static_range(CHUNKS):
             channel, unit = _chunk(i, FORM), (centered[i] - mean) * inverse
             _store(
                 dx, row, channel, (pulls[i] * gains[i] - mean_pull - unit * along) * inverse, FORM
@@ -180,7 +190,7 @@ def norm_grads(
         scaled = _added(scaled, pulls, FORM)
 
     row = program * (2 + FORM.varies)
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         _store(sums, row, _chunk(i, FORM), plain[i], FORM)
         _store(sums, row + 1, _chunk(i, FORM), weighted[i], FORM)
         if FORM.varies:
@@ -189,8 +199,9 @@ def norm_grads(
 
 @triton.jit
 def _added(sums: tl.tuple, terms: tl.tuple, FORM: constexpr) -> tl.tuple:
+    CHUNKS: constexpr = FORM.chunks
     result = ()  # type: tl.tuple
-    for i in tl.static_range(FORM.chunks):
+    for i in tl.static_range(CHUNKS):
         result += (sums[i] + terms[i],)
     return result
 
