@@ -14,7 +14,8 @@ import reference
 import torch
 
 import mindspeed_rope
-from mindspeed_rope.backends.call import Rotation
+from mindspeed_rope.backends.call import Assembly, Piece, Rotation
+from mindspeed_rope.backends.numba import assemble
 from mindspeed_rope.ops.rotation import rotate
 
 # Rotates by one of two kernels, and prints how many kernels it had to compile.
@@ -95,6 +96,32 @@ def test_any_thread_count_gives_the_same_bits_and_stays_as_it_was(threads, shape
     for y, grad in found[1:]:
         assert torch.equal(y, found[0][0])
         torch.testing.assert_close(grad, found[0][1], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("head", "width", "skipped"), [(64, 64, 0), (192, 64, 0), (66, 64, 0), (64, 24, 0), (64, 64, 1)]
+)
+def test_large_outputs_which_stream_where_they_are_aligned(threads, head, width, skipped):
+    threads(2)
+    x, angles = torch.randn(2600, 1, 33, head).bfloat16(), torch.randn(2600, 1, 1, width)
+    y = torch.empty(x.numel() + skipped, dtype=x.dtype)[skipped:].view(x.shape)
+    start = (head - width) // 32 * 16
+    assemble(Assembly((Piece(x, y, start),), (angles,), None, Rotation()))
+    reference.assert_rounded(y, reference.rotate_by(x, angles, start=start))
+
+
+def test_bfloat16_rounds_to_nearest_even_at_every_exponent():
+    high = torch.arange(-(2**15), 2**15, dtype=torch.int32).repeat(3)[:, None] << 16
+    low = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    cos = (high | low).view(torch.float32).view(-1, 24)
+    y = rotate(torch.ones(cos.shape).bfloat16(), (cos, torch.zeros_like(cos)), Rotation())
+    torch.testing.assert_close(y, cos.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_cos_and_sin_keep_their_stated_accuracy():
+    angles = (torch.rand(20_000, 24) * 2 - 1) * torch.logspace(-3, 8, 24)
+    x = torch.tensor([1.0, 0]).repeat_interleave(12).expand_as(angles)
+    assert (turn(x, angles) - reference.rotate_by(x, angles)).abs().max() < 1.5e-7
 
 
 def test_python_threads_at_once(threads):

@@ -21,7 +21,7 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
 
     Otherwise its page faults take several times longer than the kernel that fills it.
     """
-    out = like.new_empty(shape, dtype=dtype)
+    out = like.new_empty(tuple(shape), dtype=dtype)
     if out.nbytes >= _LEAST_ADVISED and out.is_cpu:
         skipped = -out.data_ptr() % _HUGE_PAGE
         length = (out.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE

@@ -29,6 +29,13 @@ def pairs(width: int, interleaved: bool) -> tuple[Lanes, Lanes]:
     return channels[: width // 2], channels[width // 2 :]
 
 
+def pairs_by_use(firsts: Lanes, seconds: Lanes, used: Lanes) -> tuple[Lanes, Lanes]:
+    """The same pairs, in the order in which their first channels stand in `used`."""
+    partner = dict(zip(firsts, seconds, strict=True))
+    ordered = tuple(channel for channel in used if channel in partner)
+    return ordered, tuple(partner[channel] for channel in ordered)
+
+
 def inverse(lanes: Iterable[int]) -> Lanes:
     """The permutation that undoes `lanes`."""
     return tuple(place for place, _ in sorted(enumerate(lanes), key=lambda item: item[1]))

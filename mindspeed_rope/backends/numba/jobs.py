@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from .runtime import JOB_HEADER, helper
+from .simd import STREAM_ALIGNMENT
 
 SLOT_BYTES = 16 << 10
 """Stack space for a tile's table rows, at 8 bytes a channel."""
@@ -38,11 +39,11 @@ class Job(ctypes.Structure):
 
     _fields_ = [
         *JOB_HEADER,
-        *_integers("cos sin rows pieces"),
+        *_integers("cos sin rows pieces width"),
         *_integers("shape tile tiles slot_step", 3),
         *_integers("cos_step sin_step", 4),
-        ("cos_scale", ctypes.c_double),
-        ("sin_scale", ctypes.c_double),
+        ("cos_scale", ctypes.c_float),
+        ("sin_scale", ctypes.c_float),
         *_integers("x y heads lead rest x_ahead y_ahead", 3),
         ("x_step", ctypes.c_int64 * 4 * 3),
         ("y_step", ctypes.c_int64 * 4 * 3),
@@ -62,7 +63,8 @@ def describe(moves: Sequence[Move], cos: Layout, sin: Layout, *, split_shared_ax
     A piece copies `lead` channels, rotates the next ones, and copies `rest` more. A piece with a
     negative `rest` only copies.
     """
-    job, width = Job(pieces=len(moves)), cos[0][3]
+    width = cos[0][3]
+    job = Job(pieces=len(moves), width=width)
     shape = [max(x[0][axis] for x, _, _ in moves) for axis in range(3)]
     varying = [axis for axis in range(3) if cos[0][axis] > 1 or sin[0][axis] > 1]
     tile = [1 if axis in varying else n for axis, n in enumerate(shape)]
@@ -86,6 +88,13 @@ def describe(moves: Sequence[Move], cos: Layout, sin: Layout, *, split_shared_ax
         job.x_step[i][:], job.y_step[i][:] = _steps(x), _steps(y)
         job.x_ahead[i], job.y_ahead[i] = _ahead(x), _ahead(y)
     return job
+
+
+def writes_aligned(job: Job, size: int) -> bool:
+    """Whether every run of channels that a job writes keeps its output's alignment."""
+    runs = [job.width, *job.lead, *job.rest]
+    steps = [step for piece in job.y_step for step in piece[:3]]
+    return math.gcd(size * math.gcd(*runs), *steps) % STREAM_ALIGNMENT == 0
 
 
 def _least_extent(tile: list[int], axis: int) -> int:

@@ -22,6 +22,7 @@ from .simd import (
     load,
     load_index,
     prefetch,
+    put,
     rounded,
     scratch,
     store,
@@ -31,17 +32,14 @@ from .simd import (
 from .sincos import cos_sin
 
 _LINE = 64
+_CHUNK = 16
+"""Angles taken at a time: more would spill out of the registers."""
 
 
 @helper
-def _move(target: int, source: int, step: int, count: int, size: int) -> None:
+def _gather(target: int, source: int, step: int, count: int, size: int) -> None:
     """Copy `count` values of `size` bytes, which lie `step` apart, next to each other."""
-    done = 0
-    if step == size:
-        while done + 32 <= count * size:
-            copy(target + done, source + done, 32)
-            done += 32
-    for channel in range(done // size, count):
+    for channel in range(count):
         copy(target + channel * size, source + channel * step, size)
 
 
@@ -50,7 +48,7 @@ def _dense(source: int, step: int, count: int, size: int, buffer: int) -> int:
     """The address of these values as adjacent ones: `source`, or their copy in `buffer`."""
     if step == size:
         return source
-    _move(buffer, source, step, count, size)
+    _gather(buffer, source, step, count, size)
     return buffer
 
 
@@ -67,36 +65,54 @@ def _storage(form: str) -> tuple[str, int]:
 
 @functools.cache
 def rotation_kernel(
-    x_form: str, table_forms: tuple[str, ...], width: int, rotation: Rotation
+    x_form: str, table_forms: tuple[str, ...], width: int, rotation: Rotation, streaming: bool
 ) -> Any:
     """The kernel for one rotary width and set of options. The scales come with the job."""
     form, size = _storage(x_form)
     own, partner, cos_lanes, sin_lanes, signs = channels.terms(width, form, rotation)
     firsts, seconds = channels.pairs(width, rotation.interleaved)
-    unpaired = channels.inverse(firsts + seconds)
     from_angles, cos_form, sin_form = len(table_forms) == 1, table_forms[0], table_forms[-1]
+    ordered_firsts, ordered_seconds = channels.pairs_by_use(firsts, seconds, cos_lanes)
+    if from_angles:  # Angles are shuffled into the output's order, so that cos and sin need not be.
+        place = channels.inverse(ordered_firsts + ordered_seconds)
+        cos_lanes, sin_lanes = (tuple(place[k] for k in ks) for ks in (cos_lanes, sin_lanes))
+    pairs, padding = width // 2, (0,) * (-(width // 2) % _CHUNK)
+    ordered_firsts, ordered_seconds = ordered_firsts + padding, ordered_seconds + padding
+    wave_bytes = 4 * len(ordered_firsts)
+    all_wave_bytes = 4 * wave_bytes
     eager, clear_zero_signs = rotation.eager, rotation.eager and rotation.adjoint
     rotary_bytes, sin_slot = width * size, 4 * width
 
     def rotate(address: Any) -> None:
         job = numba.carray(address, 1, JOB)[0]
         slots, buffer = scratch(SLOT_BYTES), scratch(rotary_bytes)
+        pair_waves, cos_scale, sin_scale = scratch(all_wave_bytes), job.cos_scale, job.sin_scale
+
+        def waves(target: int, angles: Any) -> None:
+            """Store the scaled cos, and after it the sin, of one channel of each pair."""
+            store(target, "float32", angles)
+            # With a constant bound, LLVM would unroll this loop and spill after all.
+            for at in range(target, target + 2 * job.width, 4 * _CHUNK):
+                cos, sin = cos_sin(_plain_nan(load(at, "float32", _CHUNK)), cos_scale, sin_scale)
+                store(at, "float32", cos)
+                store(at + wave_bytes, "float32", sin)
 
         def prepare(slot: int, cos_at: int, sin_at: int) -> None:
             """Store a table row's factors of each output lane."""
             if from_angles:
-                angles = load(cos_at, cos_form, width)
-                first, second = take(angles, firsts), take(angles, seconds)
-                cos1, sin1 = cos2, sin2 = cos_sin(_plain_nan(first))
-                if not every(first == second):
-                    cos2, sin2 = cos_sin(_plain_nan(second))
-                cos, sin = take(join(cos1, cos2), unpaired), take(join(sin1, sin2), unpaired)
+                angles, first, second = load(cos_at, cos_form, width), pair_waves, pair_waves
+                waves(first, take(angles, ordered_firsts))
+                if not every(take(angles, firsts) == take(angles, seconds)):
+                    second = first + 2 * wave_bytes
+                    waves(second, take(load(cos_at, cos_form, width), ordered_seconds))
+                cos = join(load(first, "float32", pairs), load(second, "float32", pairs))
+                first, second = first + wave_bytes, second + wave_bytes
+                sin = join(load(first, "float32", pairs), load(second, "float32", pairs))
             else:
-                cos = _plain_nan(load(cos_at, cos_form, width))
-                sin = _plain_nan(load(sin_at, sin_form, width))
-            store(slot, "float32", take(cos, cos_lanes) * job.cos_scale)
-            sin = take(sin, sin_lanes) * (constant(signs) * job.sin_scale)
-            store(slot + sin_slot, "float32", sin)
+                cos = _plain_nan(load(cos_at, cos_form, width)) * cos_scale
+                sin = _plain_nan(load(sin_at, sin_form, width)) * sin_scale
+            store(slot, "float32", take(cos, cos_lanes))
+            store(slot + sin_slot, "float32", take(sin, sin_lanes) * constant(signs))
 
         def turn(target: int, source: int, slot: int) -> None:
             x, cos = load(source, form, width), load(slot, "float32", width)
@@ -105,7 +121,19 @@ def rotation_kernel(
                 y = rounded(take(x, own) * cos, form) + rounded(turned, form)
             else:
                 y = fma(take(x, own), cos, turned)
-            store(target, form, y + 0.0 if clear_zero_signs else y)
+            put(target, form, y + 0.0 if clear_zero_signs else y, streaming)
+
+        def move(target: int, source: int, step: int, count: int) -> None:
+            done = count * size // 32 * 32 if step == size else 0
+            for at in range(0, done, 32):
+                put(target + at, "float32", load(source + at, "float32", 8), streaming)
+            _gather(target + done, source + done, step, count - done // size, size)
+
+        def fetch(source: int, target: int, length: int) -> None:
+            for line in range(0, length, _LINE):
+                prefetch(source + line)
+                if not streaming:
+                    prefetch(target + line)
 
         def heads(piece: int, x: int, y: int, slot: int, count: int) -> None:
             x_step, y_step, slot_step = job.x_step[piece, 2], job.y_step[piece, 2], job.slot_step[2]
@@ -113,23 +141,19 @@ def rotation_kernel(
             step, lead, rest = job.x_step[piece, 3], job.lead[piece], job.rest[piece]
             if step == size and lead == 0 and rest == 0:
                 for k in range(count):
-                    for line in range(0, rotary_bytes, _LINE):
-                        prefetch(x + k * x_step + x_ahead + line)
-                        prefetch(y + k * y_step + y_ahead + line)
+                    fetch(x + k * x_step + x_ahead, y + k * y_step + y_ahead, rotary_bytes)
                     turn(y + k * y_step, x + k * x_step, slot + k * slot_step)
                 return
             for k in range(count):
                 source, target = x + k * x_step, y + k * y_step
-                for line in range(0, (lead + width + rest) * size, _LINE):
-                    prefetch(source + x_ahead + line)
-                    prefetch(target + y_ahead + line)
-                _move(target, source, step, lead, size)
+                fetch(source + x_ahead, target + y_ahead, (lead + width + rest) * size)
+                move(target, source, step, lead)
                 if rest < 0:
                     continue
                 source, target = source + lead * step, target + lead * size
                 turn(target, _dense(source, step, width, size, buffer), slot + k * slot_step)
                 source, target = source + width * step, target + rotary_bytes
-                _move(target, source, step, rest, size)
+                move(target, source, step, rest)
                 if clear_zero_signs:  # See `formula.rotate`.
                     for at in range(target, target + rest * size, size):
                         store(at, x_form, load(at, x_form, 1) + 0.0)
@@ -160,7 +184,7 @@ def rotation_kernel(
                                 min(extent[2], job.heads[piece] - c),
                             )
 
-    return compile_kernel(rotate, (x_form, table_forms, width, rotation))
+    return compile_kernel(rotate, (x_form, table_forms, width, rotation, streaming))
 
 
 @functools.cache

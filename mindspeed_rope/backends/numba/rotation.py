@@ -16,9 +16,14 @@ from ..memory import empty
 from . import jobs, kernels, runtime
 from .jobs import Job, Layout, Move, layout
 from .runtime import FORMATS
+from .simd import STREAM_ALIGNMENT
 
 MAX_ROTARY_DIM = 512
 """A row is one vector, so wider ones would take long to compile."""
+
+# An output this large leaves the caches anyway. Writing past them saves reading it first, which
+# was a quarter of the time, even with the next operation's reads counted.
+_STREAMED_BYTES = 10 << 20
 
 # A running fp32 sum of more terms loses digits that torch's pairwise one keeps.
 _MAX_SUMMED_ROWS = 4096
@@ -58,28 +63,36 @@ def _run(
 ) -> None:
     tables = [table if table.stride(3) == 1 else table.contiguous() for table in tables]
     moves = tuple([(layout(x), layout(y), start) for x, y, start in pieces])
-    kernel, template, size = _plan(rotation, moves, *map(layout, tables))
+    targets = [y.data_ptr() for _, y, _ in pieces]
+    aligned = math.gcd(*targets) % STREAM_ALIGNMENT == 0
+    kernel, template, size = _plan(rotation, aligned, moves, *map(layout, tables))
     job = Job.from_buffer_copy(template)
     job.cos, job.sin = tables[0].data_ptr(), tables[-1].data_ptr()
     if rows is not None:
         job.rows = rows.data_ptr()
-    for i, (x, y, _) in enumerate(pieces):
-        job.x[i], job.y[i] = x.data_ptr(), y.data_ptr()
+    for i, target in enumerate(targets):
+        job.x[i], job.y[i] = pieces[i][0].data_ptr(), target
     runtime.run(kernel, job, size)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(rotation: Rotation, moves: tuple[Move, ...], *tables: Layout) -> tuple[Any, Job, int]:
+def _plan(
+    rotation: Rotation, aligned: bool, moves: tuple[Move, ...], *tables: Layout
+) -> tuple[Any, Job, int]:
     job = jobs.describe(moves, tables[0], tables[-1], split_shared_axes=True)
     job.cos_scale, job.sin_scale = rotation.cos_scale, rotation.sin_scale
     dtype = moves[0][0][2]
+    size = sum(x[0].numel() for x, _, _ in moves) * dtype.itemsize
+    # Eager rounding's adjoint reads back what it has copied.
+    streaming = size >= _STREAMED_BYTES and aligned and not (rotation.eager and rotation.adjoint)
     kernel = kernels.rotation_kernel(
         FORMATS[dtype],
         tuple(FORMATS[table[2]] for table in tables),
         tables[0][0][3],
         rotation._replace(cos_scale=1.0, sin_scale=1.0),
+        streaming and jobs.writes_aligned(job, dtype.itemsize),
     )
-    return kernel, job, sum(x[0].numel() for x, _, _ in moves) * dtype.itemsize
+    return kernel, job, size
 
 
 def table_grads(call: Call, grad: Tensor, wanted: tuple[bool, bool]) -> list[Tensor | None]:

@@ -24,6 +24,8 @@ SPLIT = "bfloat16, even channels first"
 """A format that needs no shuffles: two channels share a 32-bit word, and a shift or a mask widens
 either. `store` rounds it without a test for NaN, so a NaN's low 16 bits must be zero."""
 
+STREAM_ALIGNMENT = 32
+
 
 class Vector(types.Type):
     def __init__(self, dtype: types.Type, width: int) -> None:
@@ -57,6 +59,13 @@ def _read(builder: Any, address: Any, lane: Any, width: int) -> Any:
     return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
 
 
+def _write(builder: Any, address: Any, value: Any, streaming: bool = False) -> None:
+    at = builder.inttoptr(address, value.type.as_pointer())
+    written = builder.store(value, at, align=STREAM_ALIGNMENT if streaming else 1)
+    if streaming:
+        written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
 def _as(builder: Any, value: Any, lane: Any) -> Any:
     return builder.bitcast(value, ir.VectorType(lane, value.type.count))
 
@@ -72,17 +81,30 @@ def _high(builder: Any, words: Any) -> Any:
     return builder.and_(words, _filled(words, -0x10000))
 
 
+def _encode_split(builder: Any, value: Any) -> Any:
+    """Round in 16-bit lanes, which takes 8 instructions for 16 values instead of 10."""
+    width, bits = value.type.count, _as(builder, value, _I32)
+    even, odd = (_shuffle(builder, bits, range(at, at + width // 2)) for at in (0, width // 2))
+    halves, sixteen = ir.VectorType(_I16, width), _filled(even, 16)
+    high = builder.or_(builder.lshr(even, sixteen), _high(builder, odd))
+    low = builder.or_(builder.and_(even, _filled(even, 0xFFFF)), builder.shl(odd, sixteen))
+    high, low = builder.bitcast(high, halves), builder.bitcast(low, halves)
+    # The low half's top bit rounds up, but for a tie beside an even high half.
+    kind = ir.FunctionType(halves, [halves, halves])
+    less = cgutils.get_or_insert_function(builder.module, kind, f"llvm.usub.sat.v{width}i16")
+    low = builder.call(less, [low, builder.and_(builder.not_(high), _filled(high, 1))])
+    return builder.add(high, builder.lshr(low, _filled(low, 15)))
+
+
 def _encode(builder: Any, value: Any, form: str) -> Any:
     width = value.type.count
     if form == "float16":
         return builder.fptrunc(value, ir.VectorType(ir.HalfType(), width))
     if form == "float32":
         return value
-    bits = _bfloat16_bits(builder, value)
     if form == SPLIT:
-        even = _shuffle(builder, bits, range(width // 2))
-        odd = _shuffle(builder, bits, range(width // 2, width))
-        return builder.or_(builder.lshr(even, _filled(even, 16)), _high(builder, odd))
+        return _encode_split(builder, value)
+    bits = _bfloat16_bits(builder, value)
     bits = builder.lshr(bits, _filled(bits, 16))
     bits = builder.select(builder.fcmp_unordered("uno", value, value), _filled(bits, 0x7FC0), bits)
     return builder.trunc(bits, ir.VectorType(_I16, width))
@@ -117,10 +139,22 @@ def store(_: Any, address: Any, form: Any, vector: Any) -> Any:
     """The reverse of `load`, rounding to nearest even."""
 
     def generate(builder: Any, at: Any, _: Any, value: Any) -> None:
-        value = _encode(builder, value, form.literal_value)
-        builder.store(value, builder.inttoptr(at, value.type.as_pointer()), align=1)
+        _write(builder, at, _encode(builder, value, form.literal_value))
 
     return _static(generate, types.none, types.int64, form, vector)
+
+
+@_constant_intrinsic
+def put(_: Any, address: Any, form: Any, vector: Any, streaming: Any) -> Any:
+    """`store`, which with `streaming` bypasses the caches and needs an aligned address.
+
+    The thread's next `count_up` makes streamed values visible to other threads.
+    """
+
+    def generate(builder: Any, at: Any, _: Any, value: Any, __: Any) -> None:
+        _write(builder, at, _encode(builder, value, form.literal_value), streaming.literal_value)
+
+    return _static(generate, types.none, types.int64, form, vector, streaming)
 
 
 @_constant_intrinsic

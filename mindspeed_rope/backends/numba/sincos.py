@@ -31,7 +31,7 @@ _COS = _series(lambda f: (math.cos(f * math.pi / 2) - 1) / f**2)
 
 
 @helper
-def cos_sin(angles: Any) -> tuple[Any, Any]:
+def cos_sin(angles: Any, cos_scale: float, sin_scale: float) -> tuple[Any, Any]:
     """Within 1.5e-7 of the true values up to 1e8 radians: the reduction is done in float64."""
     quarters = convert(angles, float64) * (2 / math.pi)
     nearest = quarters + _ROUNDER
@@ -42,5 +42,8 @@ def cos_sin(angles: Any) -> tuple[Any, Any]:
     cos = fma(cos, square, 1.0)
     quadrant = convert(nearest, int32)
     upright = (quadrant & 1) == 0
-    sign = where((quadrant & 2) == 0, 1.0, -1.0)
-    return where(upright, cos, sin * -1.0) * sign, where(upright, sin, cos) * sign
+    ahead = (quadrant & 2) == 0
+    return (
+        where(upright, cos, sin * -1.0) * where(ahead, cos_scale, -cos_scale),
+        where(upright, sin, cos) * where(ahead, sin_scale, -sin_scale),
+    )
