@@ -143,8 +143,8 @@ def bars_rewriting(node: Node) -> bool:
     support neither torch.func's transforms nor forward-mode autograd.
     """
     called = name(node)
-    if called.endswith("_") and hasattr(torch.ops.aten, called):
-        packet = getattr(torch.ops.aten, called)
+    packet = getattr(torch.ops.aten, called, None) if called.endswith("_") else None
+    if isinstance(packet, torch._ops.OpOverloadPacket):
         return any(torch.Tag.inplace_view in getattr(packet, o).tags for o in packet.overloads())
     return getattr(node.target, "__name__", "").endswith(("_increment_nesting", "_dual_level"))
 

@@ -194,3 +194,40 @@ def test_fp16_tables_under_bf16_autocast():
     with torch.autocast("cpu", torch.bfloat16), matching() as found:
         assert_like_eager(fused(spellings.strided_writes), spellings.strided_writes, inputs, 0)
     assert found == {"strided_writes": 1}
+
+
+def test_inside_nested_regions_and_branches():
+    region = torch.compiler.nested_compile_region(spellings.half_chunk)
+
+    def function(x, cos, sin):
+        y = region(region(x, cos, sin), cos, sin)
+        branches = spellings.interleaved_unbind, spellings.strided_writes
+        return torch.cond(cos.sum() > 0, *branches, (y, cos, sin))
+
+    inputs = rope_inputs()
+    with matching() as found, counting() as calls:
+        torch.testing.assert_close(fused(function, fullgraph=True)(*inputs), function(*inputs))
+    assert found.keys() == {"half", "interleaved", "strided_writes"}
+    assert calls == {"numba": 3}
+
+
+def test_heads_and_pairs_split_in_one_reshape():
+    def function(x, cos, sin):
+        pairs = torch.view_as_complex(x.float().reshape(2, 16, 4, -1, 2))
+        turned = pairs * torch.complex(*spellings.narrow(cos.float(), sin.float()))
+        return torch.view_as_real(turned).flatten(2).type_as(x)
+
+    x, cos, sin = rope_inputs(torch.bfloat16)
+    with matching() as found:
+        assert_like_eager(fused(function), function, (x.flatten(2), cos, sin))
+    assert found == {"complex": 1}
+
+
+def test_special_methods_elsewhere_in_the_graph():
+    def function(x, cos, sin):
+        mask = torch.Tensor.__ne__(cos, 0).__and__(sin.__eq__(sin))
+        return spellings.half_chunk(x, cos, sin) * mask
+
+    with matching() as found:
+        assert_like_eager(fused(function), function, rope_inputs(), learned=0)
+    assert found == {"half": 1}
