@@ -1,5 +1,7 @@
 """The rotation in float64, written from its definition and sharing no code with the package."""
 
+from itertools import pairwise
+
 import torch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -42,7 +44,7 @@ def rotate_by(x, angles, order="half", mscale=1.0, inverse=False, start=0):
 def packed_rows(cu_seqlens, per_token, cp_size=1, cp_rank=0):
     """The table rows of one rank's tokens, by dealing out each sequence's chunks."""
     rows = []
-    for start, end in zip(cu_seqlens, cu_seqlens[1:], strict=False):
+    for start, end in pairwise(cu_seqlens):
         positions = list(range(start, end) if per_token else range(end - start))
         if cp_size > 1:
             size = len(positions) // (2 * cp_size)

@@ -33,10 +33,12 @@ BSHD = _SHARED | {
     "multi_latent_attention": None,  # That flag's name before 0.19, and still ahead of it.
 }
 WITH_COS_SIN = {"t": None, "cos": None, "sin": None, "rotary_interleaved": False}
-_MLA = {"cos": None, "sin": None, "emb_dim": None, "rotary_interleaved": False}
+_MLA: dict[str, Any] = {"cos": None, "sin": None, "emb_dim": None, "rotary_interleaved": False}
 _MLA |= {"cp_rank": 0, "cp_size": 1}  # From 0.14.
 MLA_Q = _MLA | dict.fromkeys(("t", "qk_head_dim", "cu_seqlens_q"))
 MLA_KV = _MLA | dict.fromkeys(("kv", "k_pos_emb", "k_dim", "v_dim", "cu_seqlens_kv"))
+
+_MISSING = inspect.Parameter.empty
 
 
 class Signature:
@@ -49,18 +51,20 @@ class Signature:
         self._defaults = known | {p.name: p.default for p in named}
         self._new = tuple(p.name for p in named if p.name not in known)
         self._required = tuple(p.name for p in named if p.default is p.empty)
-        self._names = frozenset(p.name for p in named)
+        names = frozenset(p.name for p in named)
+        self._keywords = [names - {*self._positional[:n]} for n in range(len(self._positional) + 1)]
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
         """Every known parameter's value, or the name of an argument that we cannot honour."""
         if len(args) > len(self._positional):
             return f"positional argument {len(self._positional) + 1}"
-        values = self._defaults | dict(zip(self._positional, args)) | kwargs  # noqa: B905
-        for name in kwargs:
-            if name not in self._names or name in self._positional[: len(args)]:
-                return name
+        if not self._keywords[len(args)].issuperset(kwargs):
+            return min(kwargs.keys() - self._keywords[len(args)])
+        values = self._defaults | kwargs
+        for index, value in enumerate(args):
+            values[self._positional[index]] = value
         for name in self._required:
-            if values[name] is inspect.Parameter.empty:
+            if values[name] is _MISSING:
                 return name
         for name in self._new:
             value, default = values[name], self._defaults[name]

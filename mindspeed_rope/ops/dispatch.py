@@ -31,14 +31,14 @@ def choose(call: Any, backend: str, question: str = "decline") -> ModuleType:
     `question` names the back ends' function that gives a reason to decline such a call.
     """
     device = "cpu" if call.x.is_cpu else call.x.device.type
-    reasons = []
+    reasons: list[str] = []
     for name in backends.order(device) if backend == "auto" else (backend,):
         module = backends.load(name)
         if isinstance(module, str):
             reason = module
-        elif not hasattr(module, question):
+        elif (ask := getattr(module, question, None)) is None:
             reason = "it does not have this operation"
-        elif (reason := getattr(module, question)(call)) is None:
+        elif (reason := ask(call)) is None:
             if reasons and name == "torch":
                 _log_once(f"using the torch back end on {device} ({'; '.join(reasons)})")
             _counts[name] += 1
@@ -56,7 +56,7 @@ def traced(*tensors: Tensor) -> bool:
     """Whether a call must go through a registered operator rather than straight to a kernel.
 
     Tracers, dispatch modes and tensor subclasses cannot see a kernel that writes through a
-    pointer. Everyone else skips the operator, which costs about 20 µs a call.
+    pointer. Everyone else skips the operator, which costs several microseconds a call.
     """
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True

@@ -16,6 +16,7 @@ from ..backends.norm_call import Norm
 from ..errors import ParametersInvalid
 from .checks import check_float
 from .dispatch import choose, differentiated, traced
+from .operators import autograd_operator, kernel_operator, with_autograd
 from .settings import current
 
 # Subclasses in diffusers and Wan whose `forward` only widens to fp32, as the kernels do.
@@ -118,7 +119,7 @@ def _apply(
     backend = "auto" if current.backend == "apex" else current.backend
     tensors = _present(x, weight, bias, scale, shift)
     trains = differentiated(*tensors)
-    run = _normalize_op if traced(*tensors) else _Normalize.apply if trains else _launch
+    run = _normalize_op if traced(*tensors) else _launch_recorded if trains else _launch
     return run(x, weight, bias, scale, shift, eps, trains, backend)
 
 
@@ -160,7 +161,7 @@ def _launch_grads(
     return _present(*choose(norm, backend, "decline_norm").norm_grads(norm, grad, wanted))
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
+def _remember(ctx: Any, *inputs: Any) -> None:
     x, weight, bias, scale, shift, ctx.eps, _, ctx.backend = inputs
     # Torch's own formula keeps no shift either, which may be as large as x.
     ctx.save_for_backward(x, weight, bias, scale)
@@ -186,26 +187,12 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-class _Normalize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        _remember(ctx, args)
-        return _launch(*args)
-
-    backward = staticmethod(_gradients)
-
-
-_normalize_op = torch.library.custom_op(
-    "mindspeed_rope::scale_shift_norm", _launch, mutates_args=()
-)
-_normalize_op.register_fake(lambda x, *_: x.new_empty(x.shape))
-_normalize_op.register_autograd(_gradients, setup_context=_remember)
-
-_grads_op = torch.library.custom_op(
-    "mindspeed_rope::scale_shift_norm_grads", _launch_grads, mutates_args=()
-)
-
-
-@_grads_op.register_fake
 def _fake_grads(grad: Tensor, *args: Any) -> list[Tensor]:
     return [t.new_empty(t.shape) for t, want in zip(args[:5], args[-1], strict=True) if want]
+
+
+_launch_recorded = with_autograd("ScaleShiftNorm", _launch, _remember, _gradients)
+_normalize_op = autograd_operator(
+    "scale_shift_norm", _launch, lambda x, *_: x.new_empty(x.shape), _remember, _gradients
+)
+_grads_op = kernel_operator("scale_shift_norm_grads", _launch_grads, _fake_grads)

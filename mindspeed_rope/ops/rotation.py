@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backends import formula
 from ..backends.call import Call, Rotation
 from .dispatch import choose, differentiated, traced
+from .operators import autograd_operator, kernel_operator, with_autograd
 from .settings import current
 
 _reshape_fresh = torch.ops.aten._unsafe_view.default
@@ -67,14 +68,14 @@ def _apply(
     if traced(x, *tables):
         return _rotate_op(x, cos, sin, rows, backend, *rotation)
     if differentiated(x, *tables):
-        return _Rotate.apply(x, cos, sin, rows, backend, rotation)
+        return _launch_recorded(x, cos, sin, rows, backend, rotation)
     return _launch(x, cos, sin, rows, backend, rotation)
 
 
 def _four_axes(tensor: Tensor, rank: int) -> Tensor:
     """Align a tensor with x, which has `rank` axes, then add axes after the first."""
-    while tensor.dim() < 4:
-        tensor = tensor.unsqueeze(0 if tensor.dim() < max(rank, 2) else 1)
+    for axes in range(tensor.dim(), 4):
+        tensor = tensor.unsqueeze(0 if axes < rank or axes < 2 else 1)
     return tensor
 
 
@@ -99,7 +100,7 @@ def _launch(
     call = _call(x, (cos,) if sin is None else (cos, sin), rows, rotation)
     y = choose(call, backend).rotate(call)
     # Autograd forbids in-place changes to a function's output if that is a view.
-    return y if x.dim() == 4 and y._base is None else _reshape_fresh(y, x.shape)
+    return y if call.x is x and y._base is None else _reshape_fresh(y, x.shape)
 
 
 def _table_grads(
@@ -136,7 +137,7 @@ def _launch_table_grads(
 ) -> list[Tensor]:
     """An operator cannot return None, so an unwanted gradient is an empty tensor."""
     call = _call(x, (cos, sin), None, Rotation(*options))
-    compute = getattr(choose(call, backend), "table_grads", formula.table_grads)
+    compute: Any = getattr(choose(call, backend), "table_grads", formula.table_grads)
     if call.rotation.eager:  # Only torch's own sums add up in torch's order.
         compute = formula.table_grads
     grads = compute(call, _four_axes(grad, x.dim()), tuple(wanted))
@@ -177,17 +178,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dcos, dsin, *(None,) * (len(needs) - 3)
 
 
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        _remember(ctx, *args)
-        return _launch(*args)
-
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
-
-
-@torch.library.custom_op("mindspeed_rope::rotate", mutates_args=())
-def _rotate_op(
+def _launch_flat(
     x: Tensor,
     cos: Tensor,
     sin: Tensor | None,
@@ -201,22 +192,26 @@ def _rotate_op(
     cos_scale: float,
     sin_scale: float,
 ) -> Tensor:
+    """`_launch` in the types that an operator can have."""
     rotation = Rotation(interleaved, mla_order, restore_order, adjoint, eager, cos_scale, sin_scale)
     return _launch(x, cos, sin, None if rows is None else rows.contiguous(), backend, rotation)
 
 
-_rotate_op.register_fake(lambda x, *_: x.new_empty(x.shape))
-_rotate_op.register_autograd(
-    _gradients,
-    setup_context=lambda ctx, inputs, output: _remember(ctx, *inputs[:5], Rotation(*inputs[5:])),
-)
+def _remember_flat(ctx: Any, *args: Any) -> None:
+    x, cos, sin, rows, backend, *options = args
+    _remember(ctx, x, cos, sin, rows, backend, Rotation(*options))
 
-_table_grads_op = torch.library.custom_op(
-    "mindspeed_rope::table_grads", _launch_table_grads, mutates_args=()
-)
-_table_grads_op.register_fake(
-    lambda grad, x, cos, sin, backend, wanted, options: [
-        table.new_empty(table.shape if want else 0)
-        for table, want in zip((cos, sin), wanted, strict=True)
+
+def _fake_table_grads(
+    grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *args: Any
+) -> list[Tensor]:
+    return [
+        t.new_empty(t.shape if want else 0) for t, want in zip((cos, sin), args[1], strict=True)
     ]
+
+
+_launch_recorded = with_autograd("Rotate", _launch, _remember, _gradients)
+_rotate_op = autograd_operator(
+    "rotate", _launch_flat, lambda x, *_: x.new_empty(x.shape), _remember_flat, _gradients
 )
+_table_grads_op = kernel_operator("table_grads", _launch_table_grads, _fake_table_grads)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..call import Rotation
-from .simd import SPLIT
+from .formats import SPLIT
 
 Lanes = tuple[int, ...]
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .formats import STREAM_ALIGNMENT
 from .runtime import JOB_HEADER, helper
-from .simd import STREAM_ALIGNMENT
 
 SLOT_BYTES = 16 << 10
 """Stack space for a tile's table rows, at 8 bytes a channel."""

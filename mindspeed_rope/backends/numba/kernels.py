@@ -10,25 +10,11 @@ import numpy as np
 
 from ..call import Rotation
 from . import channels
+from .addresses import copy, load_index, prefetch, scratch
+from .formats import SPLIT, load, put, rounded, store
 from .jobs import JOB, SLOT_BYTES, offset, tile_of
 from .runtime import claim, compile_kernel, helper
-from .simd import (
-    SPLIT,
-    constant,
-    copy,
-    every,
-    fma,
-    join,
-    load,
-    load_index,
-    prefetch,
-    put,
-    rounded,
-    scratch,
-    store,
-    take,
-    where,
-)
+from .simd import constant, every, fma, join, take, where
 from .sincos import cos_sin
 
 _LINE = 64

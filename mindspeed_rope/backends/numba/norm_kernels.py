@@ -14,6 +14,8 @@ from typing import Any
 import numba
 import numpy as np
 
+from .addresses import copy, prefetch, scratch
+from .formats import SPLIT, load, store
 from .norm_rows import (
     BFLOAT16,
     FLOAT16,
@@ -34,7 +36,7 @@ from .norm_rows import (
     zeros,
 )
 from .runtime import JOB_HEADER, claim, compile_kernel, helper
-from .simd import SPLIT, copy, fma, load, prefetch, scratch, store, take
+from .simd import fma, take
 
 MAX_HIDDEN = 16384
 _BUFFER_BYTES = 7 * 4 * (MAX_HIDDEN + 2 * WIDTH)

@@ -15,8 +15,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from .addresses import copy
+from .formats import SPLIT, load, store
 from .runtime import helper
-from .simd import SPLIT, _shuffle, _static, constant, copy, load, store, take, where
+from .simd import constant, shuffle, static, take, where
 
 WIDTH = 32
 """Channels in a vector: enough registers that a running sum never waits for its last addition."""
@@ -39,11 +41,11 @@ def total(_: Any, vector: Any) -> Any:
 
     def generate(builder: Any, value: Any) -> Any:
         while (half := value.type.count // 2) > 0:
-            halves = (_shuffle(builder, value, range(at, at + half)) for at in (0, half))
+            halves = (shuffle(builder, value, range(at, at + half)) for at in (0, half))
             value = builder.fadd(*halves)
         return builder.extract_element(value, ir.IntType(32)(0))
 
-    return _static(generate, types.float32, vector)
+    return static(generate, types.float32, vector)
 
 
 @helper

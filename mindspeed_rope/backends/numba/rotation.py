@@ -14,9 +14,9 @@ from .. import formula
 from ..call import Assembly, Call, Rotation
 from ..memory import empty
 from . import jobs, kernels, runtime
+from .formats import STREAM_ALIGNMENT
 from .jobs import Job, Layout, Move, layout
 from .runtime import FORMATS
-from .simd import STREAM_ALIGNMENT
 
 MAX_ROTARY_DIM = 512
 """A row is one vector, so wider ones would take long to compile."""

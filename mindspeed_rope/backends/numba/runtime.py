@@ -17,8 +17,7 @@ import numba
 import torch
 from llvmlite import binding
 
-from ..memory import empty as empty
-from .simd import count_up
+from .addresses import count_up
 
 FORMATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from numba import float32, float64, int32
 from numpy.polynomial import Chebyshev, Polynomial
 
@@ -21,13 +22,13 @@ _ROUNDER = 1.5 * 2.0**52
 
 def _series(function: Any) -> tuple[float, ...]:
     """Coefficients in f² of a cubic that follows `function(f)` for |f| <= 1/2."""
-    fit = Chebyshev.interpolate(lambda squares: [function(s**0.5) for s in squares], 3, [0, 0.25])
+    fit = Chebyshev.interpolate(lambda squares: function(np.sqrt(squares)), 3, [0, 0.25])
     return tuple(float(c) for c in fit.convert(kind=Polynomial).coef)
 
 
 # f counts quarter turns. In these forms, an angle of 0 gives exactly (1, 0).
-_SIN = _series(lambda f: math.sin(f * math.pi / 2) / f)
-_COS = _series(lambda f: (math.cos(f * math.pi / 2) - 1) / f**2)
+_SIN = _series(lambda f: np.sin(f * math.pi / 2) / f)
+_COS = _series(lambda f: (np.cos(f * math.pi / 2) - 1) / f**2)
 
 
 @helper
