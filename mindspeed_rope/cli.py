@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
-from importlib.metadata import version
 
 from .errors import ParametersInvalid
 from .patching import PatchError
@@ -23,7 +22,6 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="mindspeed-rope", description="Fused rotary position embedding for Megatron."
     )
-    parser.add_argument("--version", action="version", version=version("mindspeed-rope"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from .. import samples
 from ..errors import ParametersInvalid
 from .case import Plan
-from .measure import measure
+from .timing import measure
 
 MODULES = ("dispatcher", "layers", "standalone", "patterns")
 

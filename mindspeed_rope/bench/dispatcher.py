@@ -7,6 +7,7 @@ import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -104,9 +105,9 @@ def _build(shape: Shape, plan: Plan) -> dict[str, Run]:
     freqs = stock.angles(tokens, shape.width or head, plan.device, interleaved)
     if shape.table == "per sample":
         freqs = freqs * (1 + torch.arange(batch, device=plan.device)[:, None, None])
-    options = {"mla": shape.order == "mla", "interleaved": interleaved}
-    options |= {"mscale": shape.mscale, "inverse": shape.inverse}  # type: ignore[dict-item]
-    bind = functools.partial(stock.dispatcher, **options)
+    options: dict[str, Any] = {"mla": shape.order == "mla", "interleaved": interleaved}
+    options |= {"mscale": shape.mscale, "inverse": shape.inverse}
+    bind: Any = functools.partial(stock.dispatcher, **options)
 
     if shape.table == "learned":
         ours, theirs = (lambda x, f, on=on: bind(f, fused=on)(x) for on in (True, False))

@@ -97,7 +97,11 @@ def _qkv(size: tuple[int, int, int, int], plan: Plan) -> dict[str, Run]:
 def _models(mla: bool, device: torch.device) -> tuple[dict[str, Any], int]:
     """One model, stock and with all our fusion, and a sequence length that suits the device."""
     scale, dtype = (1, torch.float32) if device.type == "cpu" else (4, torch.bfloat16)
-    fields = {"hidden_size": 512 * scale, "num_attention_heads": 4 * scale, "dtype": dtype}
+    fields: dict[str, Any] = {
+        "hidden_size": 512 * scale,
+        "num_attention_heads": 4 * scale,
+        "dtype": dtype,
+    }
     if mla:
         fields |= _DEEPSEEK | {"mla": True, "q_lora_rank": 192 * scale, "kv_lora_rank": 128 * scale}
     else:
@@ -122,7 +126,7 @@ def _attention(mla: bool, device: torch.device) -> dict[str, Run]:
     config = models[OURS].config
     hidden = _randn(device, tokens, 2, config.hidden_size).to(config.params_dtype)
     functions = {name: layer(model) for name, model in models.items()}
-    return contenders(functions, [hidden], backward=True, copy=False)  # type: ignore[arg-type]
+    return contenders(functions, [hidden], backward=True, copy=False)
 
 
 def _step(mla: bool, device: torch.device) -> dict[str, Run]:

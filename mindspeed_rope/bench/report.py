@@ -14,7 +14,7 @@ from matplotlib.ticker import NullFormatter
 from tabulate import tabulate
 
 from .case import OURS
-from .measure import Result
+from .timing import Result
 
 
 def _groups(results: list[Result]) -> dict[str, list[Result]]:

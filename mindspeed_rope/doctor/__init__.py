@@ -77,7 +77,7 @@ def _version(package: str) -> str | None:
 
 
 def _text(report: dict[str, Any]) -> str:
-    sections = {
+    sections: dict[str, list[Any]] = {
         "Versions": [(k, v or "not installed") for k, v in report["versions"].items()],
         "Patches": [(p["state"], p["target"], p["reason"]) for p in report["patches"]],
         "Back ends": [
