@@ -83,11 +83,13 @@ for file in configs/*.yaml; do
     step "$name-fused" 20 "${train[@]}" &
     step "$name-stock" 20 "${train[@]}" --no-rope-fusion &
 done
+step megatron 25 "${pytest[@]}" tests/patched/test_dispatcher.py tests/patched/test_models.py &
 if command -v compute-sanitizer >/dev/null; then
     # Inside torch's pooled blocks, an access out of bounds would go unseen.
     step sanitizer 20 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
         "${pytest[@]}" -k "triton and cuda" \
-        tests/accelerators/test_triton_kernels.py tests/test_assembly.py &
+        tests/accelerators/test_triton_kernels.py tests/test_assembly.py \
+        tests/standalone/test_norm_values.py &
 else
     report skipped sanitizer "compute-sanitizer is not on the PATH"
 fi
@@ -103,6 +105,12 @@ for name in "${presets[@]}"; do
 done
 
 # Last, so that it has the GPU to itself and all the time that is left.
-step bench 100 "$python" -m mindspeed_rope bench --device cuda --out "$out/bench"
+# Each interface gets an equal part of it, since a cold compile of the peers can outlast any limit.
+modules=(dispatcher layers standalone patterns)
+for i in "${!modules[@]}"; do
+    share=$((100 * (limit - SECONDS) / limit / (${#modules[@]} - i)))
+    step "bench-${modules[i]}" "$((share > 0 ? share : 1))" "$python" -m mindspeed_rope bench \
+        --device cuda --out "$out/bench/${modules[i]}" --only "${modules[i]}" --device-time
+done
 
 ! grep -qE '^(FAILED|TIMEOUT)' "$out/summary.txt"

@@ -141,3 +141,21 @@ def test_the_backward_pass_undoes_the_reordering_every_time(target):
     query = regions.mla_query(q, (torch.zeros(16, 1, 1, WIDTH, device=target.device),), MLA)
     for _ in range(10):
         assert torch.equal(torch.autograd.grad(query, q, query, retain_graph=True)[0], q)
+
+
+@pytest.mark.parametrize("region", ["query", "key and value", "qkv"])
+def test_gradients_with_no_memory_and_second_derivatives(target, region):
+    x, tables = randn(target, 3, 1, 1, 3 * WIDTH).requires_grad_(), (randn(target, 3, 1, 1, WIDTH),)
+    outputs = {
+        "query": lambda: [regions.mla_query(x, tables, MLA)],
+        "key and value": lambda: regions.mla_key_value(x, x[..., :WIDTH], 8, tables, MLA),
+        "qkv": lambda: regions.split_qkv(x, WIDTH, tables, Rotation()),
+    }[region]()
+    flat = sum(y.sgn().sum() for y in outputs)
+    assert not torch.autograd.grad(flat, x, retain_graph=True)[0].any()
+    loss = sum(y.square().sum() for y in outputs)
+    if assembles(target):
+        with pytest.raises(RuntimeError, match="no second derivatives"):
+            torch.autograd.grad(loss, x, create_graph=True)
+    else:
+        assert torch.autograd.grad(loss, x, create_graph=True)[0].requires_grad

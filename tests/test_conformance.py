@@ -57,8 +57,6 @@ def check(target, x, tables, order="half", mscale=1.0, inverse=False, rows=None,
     assert_rounded(y, expected, target.roundings)
     for found, want, source in zip(grads, expected_grads, inputs, strict=True):
         assert found.dtype == source.dtype
-        if source is not x and target.roundings > 1:
-            found = found.to(x.dtype)
         terms = 1 if source is x else 4 * x.numel() / source.numel()
         assert_rounded(found, want, target.roundings, max(terms, 1))
 
@@ -170,6 +168,19 @@ def test_nan_and_infinity_stay_in_their_pair(target, dtype):
     angles.view(torch.int32)[2, 0, 0, 3] = 0x7FFFFFFF
     broken = ~rotate(x, (angles,), Rotation()).isfinite()
     assert broken[:, 0, 0].nonzero().tolist() == [[0, 1], [0, 13], [1, 2], [1, 14], [2, 3]]
+
+
+def test_table_gradients_beyond_the_range_of_float16(target):
+    x = torch.full((4, 2, 32, WIDTH), 30.0).to(target.device, torch.float16)
+    cos, sin = (uniform(target, 1, 2, 1, WIDTH).requires_grad_() for _ in range(2))
+    rotate(x, (cos, sin), Rotation()).backward(x)
+    assert cos.grad.eq(4 * 32 * 900).all()
+
+
+def test_a_gradient_with_no_memory_behind_it(target):
+    x, angles = randn(target, 3, 1, 2, WIDTH), randn(target, 3, 1, 1, WIDTH)
+    y = rotate(x.requires_grad_(), (angles.requires_grad_(),), Rotation())
+    assert not any(grad.any() for grad in torch.autograd.grad(y.sgn().sum(), (x, angles)))
 
 
 def test_second_derivatives(target):

@@ -18,7 +18,7 @@ def only_the_cpus_own_back_ends(monkeypatch):
     monkeypatch.setattr(
         checks,
         "obstacle",
-        lambda name, device: obstacle(name, device) if name in ("numba", "torch") else "left out",
+        lambda name, *args: obstacle(name, *args) if name in ("numba", "torch") else "left out",
     )
 
 
@@ -44,7 +44,7 @@ def test_a_kernel_with_a_wrong_sign_fails_the_kernel_and_the_model_checks(monkey
     monkeypatch.setattr(numba, "rotate", wrong)
     assert cli.main(["doctor"]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
-    assert sum("numba: " in line for line in failed) == 9
+    assert sum("numba: " in line for line in failed) == 8
     assert sum("GPT" in line for line in failed) == 2
 
 

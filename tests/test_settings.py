@@ -82,3 +82,11 @@ def test_a_lazily_negated_view_keeps_its_sign():
 def test_a_forward_mode_tangent_is_not_dropped():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         turn(forward_ad.make_dual(X, X))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.vmap])
+def test_torch_func_is_right_or_raises(transform):
+    reference.assert_rounded(transform(turn)(X[None])[0], reference.rotate_by(X, ANGLES))
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: turn(x).sum())(X)

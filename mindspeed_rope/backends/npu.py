@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import torch_npu
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from . import formula, vendor
 from .call import Call
@@ -47,7 +48,11 @@ def _older_operator(x: Tensor) -> bool:
     return (
         torch_npu.npu.utils.get_soc_version() < _ASCEND_910B
         or not torch_npu.npu.is_jit_compile_false()
-        or int(torch_npu.get_npu_format(x)) not in _PUBLIC_FORMATS
+        # The compile back end asks with fake tensors, which have no format.
+        or (
+            not isinstance(x, FakeTensor)
+            and int(torch_npu.get_npu_format(x)) not in _PUBLIC_FORMATS
+        )
     )
 
 
@@ -136,6 +141,7 @@ def table_grads(call: Call, grad: Tensor, wanted: tuple[bool, bool]) -> list[Ten
     width, fit = tables[0].shape[3], _fit(call, tables)
     x = vendor.rotary_slice(x, width, rotation, fit.regroup).reshape(*fit.x, width)
     grad = vendor.rotary_slice(grad, width, rotation.transposed(), fit.regroup).reshape(x.shape)
+    x, grad = x.float(), grad.float()  # The sums come back in this dtype, and would overflow fp16.
     # These gradients do not depend on the tables' values. The operator leaves them unwritten
     # unless its tables require them.
     zeros = x.new_zeros(*fit.table, width).requires_grad_()
@@ -148,6 +154,6 @@ def table_grads(call: Call, grad: Tensor, wanted: tuple[bool, bool]) -> list[Ten
 
 
 def _unfitted(grad: Tensor, fit: _Fit) -> Tensor:
-    """The adjoint of `_fitted`, in fp32."""
-    rows = grad.float().reshape(fit.repeats[0], -1, fit.repeats[1], grad.shape[3]).sum((0, 2))
+    """The adjoint of `_fitted`."""
+    rows = grad.reshape(fit.repeats[0], -1, fit.repeats[1], grad.shape[3]).sum((0, 2))
     return vendor.from_halves(rows.view(*fit.spanned, -1), fit.regroup)

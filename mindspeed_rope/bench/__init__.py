@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="draws the shapes that are not a model's")
     add("--threads", type=int, nargs="+", help="CPU thread counts (default: torch's)")
     add("--device", help="default: the accelerator, if there is one")
+    add("--device-time", action="store_true", help="on CUDA, leave the host's time out")
     add("--out", type=Path, default=Path("bench-results"), help="for the table, JSON and plot")
     return parser
 
@@ -36,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     device = _device(args.device)
+    if args.device_time and device.type != "cuda":
+        raise ParametersInvalid(f"--device-time needs CUDA, and the device is {device}")
     counts = args.threads or [torch.get_num_threads()]
     if args.full and not args.threads and device.type == "cpu":
         counts = sorted({*counts, 1}, reverse=True)
@@ -70,6 +73,7 @@ def _run(args: argparse.Namespace, device: torch.device, folder: Path) -> None:
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "seed": args.seed,
+        "time": "device" if args.device_time else "wall clock",
     }
     results = []
     try:
@@ -77,7 +81,7 @@ def _run(args: argparse.Namespace, device: torch.device, folder: Path) -> None:
             progress.set_description_str(case.group)
             torch.manual_seed(args.seed)
             with case.around():
-                results.append(measure(case, device))
+                results.append(measure(case, device, args.device_time))
     finally:  # An interrupted run keeps what it has measured.
         if results:
             report.save(results, setting, folder)

@@ -16,6 +16,7 @@ from .case import COPY, OURS, Case, Run
 _ROUNDS = 7
 _ROUND_SECONDS = 0.02
 _MOST_CALLS = 200
+_HEAD_START_CYCLES = 60_000_000
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Result:
     """Peers that failed or gave other values, with the reason."""
 
 
-def measure(case: Case, device: torch.device) -> Result:
+def measure(case: Case, device: torch.device, device_time: bool = False) -> Result:
     torch.compiler.reset()  # Past eight shapes, a compiled peer would silently run eagerly.
     runs, dropped = case.build(), {}
     before = call_counts()
@@ -43,7 +44,7 @@ def measure(case: Case, device: torch.device) -> Result:
             dropped[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"
     del ours
     runs = {name: run for name, run in runs.items() if name not in dropped}
-    return Result(case.group, case.name, _medians(runs, device), served, dropped)
+    return Result(case.group, case.name, _medians(runs, device, device_time), served, dropped)
 
 
 def _check_agreement(theirs: Any, ours: Any) -> None:
@@ -57,7 +58,9 @@ def _check_agreement(theirs: Any, ours: Any) -> None:
             raise ValueError("its values differ from ours")
 
 
-def _medians(runs: dict[str, Run], device: torch.device) -> dict[str, float]:
+def _medians(
+    runs: dict[str, Run], device: torch.device, device_time: bool = False
+) -> dict[str, float]:
     """Contenders take turns, so that a slow spell of the machine hits them all."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     gc.collect()
@@ -71,6 +74,8 @@ def _medians(runs: dict[str, Run], device: torch.device) -> dict[str, float]:
                     samples[name].append(
                         statistics.median(_time(run, 1, device) for _ in range(calls))
                     )
+                elif device_time:
+                    samples[name].append(_cuda_time(run, calls))
                 else:
                     samples[name].append(_time(run, calls, device))
     finally:
@@ -86,3 +91,15 @@ def _time(run: Run, calls: int, device: torch.device) -> float:
         run()
     finish()
     return (time.perf_counter() - start) / calls
+
+
+def _cuda_time(run: Run, calls: int) -> float:
+    """The GPU idles for longer than a round first, so that it never waits for Python."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    for _ in range(calls):
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls

@@ -78,17 +78,24 @@ def _fuse_first(
     node: Node, pattern: Pattern, form: Call, memory: Memory, switch: bool | None
 ) -> bool:
     """Try each order of the form's operands, and say whether one was replaced."""
+    refusal = None
     for expression in _expressions(form) if form.read(node) else ():
         match = expression.match(node)
         if not is_match(match):
             continue
-        with contextlib.suppress(Mismatch):
+        try:
             site = Site(match, node, memory, forced=bool(switch))
             device = nodes.value(site.result).device.type
             if not (device in pattern.devices if switch is None else switch):
                 raise Unfit(f"the pattern is off on {device}")
             pattern.forms[form](site)
             return True
+        except Mismatch:
+            pass
+        except Unfit as error:
+            refusal = refusal or error
+    if refusal:
+        raise refusal
     return False
 
 

@@ -105,7 +105,9 @@ class Site:
 
     def next_use(self, node: Node) -> Node | None:
         """The only reader of a node, if nothing with an effect comes between the anchor and it."""
-        users = [user for user in nodes.readers(node) if user not in self.nodes]
+        # `other.type_as(node)` reads no numbers, but would see a narrowed dtype.
+        readers = {*nodes.readers(node), *(u for u in node.users if name(u) == "type_as")}
+        users = [user for user in readers if user not in self.nodes]
         if len(users) != 1 or any(self.anchor < node <= users[0] for node in self.effects):
             return None
         return users[0]

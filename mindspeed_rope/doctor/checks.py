@@ -15,15 +15,18 @@ from ..backends.call import Call, Rotation
 from ..megatron import patch_all, releases, unpatch_all
 from ..ops.dispatch import call_counts
 from ..ops.norm import scale_shift_norm
+from ..ops.regions import split_qkv
 from ..ops.rotation import rotate
 from ..ops.settings import configure
+from ..ops.standalone import rotary_mul
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (torch.float32, torch.bfloat16)
 _ROTATIONS = {
     "half": Rotation(),
     "interleaved": Rotation(interleaved=True),
     "MLA order, YaRN, packed": Rotation(mla_order=True, cos_scale=1.3, sin_scale=1.3),
 }
+_HALF = (("half", Rotation()), torch.float16)
 _STEPS = 3
 
 
@@ -33,18 +36,20 @@ class Check(NamedTuple):
     detail: str
 
 
-def obstacle(backend: str, device: torch.device) -> str | None:
+def obstacle(
+    backend: str, device: torch.device, rotation: Rotation = _ROTATIONS["half"]
+) -> str | None:
     """Why a back end cannot serve an everyday call on the device."""
     module = backends.load(backend)
     if isinstance(module, str):
         return module
     x, angles = (torch.zeros(8, 1, heads, 128, device=device) for heads in (2, 1))
-    return module.decline(Call(x, (angles,), None, Rotation()))
+    return module.decline(Call(x, (angles,), None, rotation))
 
 
 def kernels(backend: str, device: torch.device) -> Iterator[Check]:
     """Outputs and gradients of one back end against float64 on the CPU."""
-    for (order, rotation), dtype in itertools.product(_ROTATIONS.items(), _DTYPES):
+    for (order, rotation), dtype in [*itertools.product(_ROTATIONS.items(), _DTYPES), _HALF]:
         rows = torch.arange(217) % 100 if rotation.mla_order else None
         inputs = [torch.randn(217, 2, 3, 192).to(dtype), torch.randn(217, 1, 1, 64) * 100]
 
@@ -54,6 +59,18 @@ def kernels(backend: str, device: torch.device) -> Iterator[Check]:
             )
 
         yield _guarded(f"{backend}: {order}, {dtype}", _compare, run, inputs, backend, device)
+
+    inputs = [torch.randn(217, 2, 3, 64), *torch.randn(2, 217, 1, 1, 64)]
+    name = f"{backend}: gradients of cos and sin"
+    yield _guarded(name, _compare, rotary_mul, inputs, backend, device)
+
+    def split(mixed: Tensor, angles: Tensor) -> Tensor:
+        return torch.cat(split_qkv(mixed, 64, (angles.detach(),), Rotation()), 2)
+
+    inputs = [torch.randn(217, 2, 3, 256).bfloat16(), torch.randn(217, 1, 1, 64)]
+    yield _guarded(f"{backend}: QKV region", _compare, split, inputs, backend, device)
+    if backend != "torch" and obstacle(backend, device, Rotation(eager=True)) is None:
+        yield _guarded(f"{backend}: eager rounding", _same_bits, split, inputs, backend, device)
 
 
 def layer_norm(device: torch.device) -> Check:
@@ -65,22 +82,36 @@ def layer_norm(device: torch.device) -> Check:
     return _guarded("AdaLayerNorm", _compare, run, inputs, "auto", device)
 
 
+def _passes(
+    run: Callable[..., Tensor], inputs: list[Tensor], place: Any, **settings: str
+) -> list[Tensor]:
+    """The output and each gradient, from the same incoming gradient every time."""
+    moved = [tensor.to(place).detach().requires_grad_() for tensor in inputs]
+    with configure(**settings):
+        y = run(*moved)
+    grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(inputs[0].dtype)
+    grads = torch.autograd.grad(y, moved, grad.to(place), allow_unused=True)
+    return [found.detach().cpu().double() for found in (y, *grads) if found is not None]
+
+
 def _compare(
     run: Callable[..., Tensor], inputs: list[Tensor], backend: str, device: torch.device
 ) -> tuple[bool, str]:
-    grad = torch.randn_like(inputs[0])
-
-    def passes(name: str, *place: Any) -> Tensor:
-        x, *others = (tensor.to(*place).detach() for tensor in inputs)
-        with configure(backend=name, rounding="once"):
-            y = run(x.requires_grad_(), *others)
-        return torch.stack((y, *torch.autograd.grad(y, x, grad.to(*place)))).detach().cpu().double()
-
-    found, expected = passes(backend, device), passes("torch", torch.float64)
-    error = ((found - expected).abs().max() / expected.abs().max()).item()
+    found = _passes(run, inputs, device, backend=backend, rounding="once")
+    expected = _passes(run, inputs, torch.float64, backend="torch", rounding="once")
+    errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]
+    error = torch.stack(errors).max().item()
     # Vendor operators round their tables and products too.
     limit = 3 * torch.finfo(inputs[0].dtype).eps + 1e-6
     return error <= limit, f"relative error {error:.1e}, limit {limit:.1e}"
+
+
+def _same_bits(
+    run: Callable[..., Tensor], inputs: list[Tensor], backend: str, device: torch.device
+) -> tuple[bool, str]:
+    both = (_passes(run, inputs, device, backend=b, rounding="eager") for b in (backend, "torch"))
+    differing = sum(int((a != b).sum()) for a, b in zip(*both, strict=True))
+    return not differing, f"{differing} values differ from unfused torch"
 
 
 def models(device: torch.device) -> Iterator[Check]:

@@ -53,9 +53,8 @@ def _wrap_post_init(stock: Callable[..., None]) -> Callable[..., None]:
 
 def _flag_leads_elsewhere(config: Any) -> bool:
     """Whether the flag would be refused, or select CUDA-only kernels that bypass the dispatcher."""
+    if getattr(config, "experimental_attention_variant", None) in ("dsa", "dsv4_hybrid"):
+        return True
     # These switches name Megatron's own MLA kernels, and do nothing without the flag.
-    for switch in ("use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant"):
-        if getattr(config, switch, False):
-            return False
-    variant = getattr(config, "experimental_attention_variant", None)
-    return config.multi_latent_attention or variant in ("dsa", "dsv4_hybrid")
+    switches = "use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant"
+    return config.multi_latent_attention and not any(getattr(config, s, False) for s in switches)

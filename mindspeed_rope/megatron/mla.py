@@ -18,15 +18,13 @@ from . import releases
 from .options import state
 from .releases import Signature
 
-_YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:YarnRotaryEmbedding"
-
 
 def register(patches: PatchManager) -> None:
     for name, known, ours in (("q", releases.MLA_Q, _query), ("kv", releases.MLA_KV, _key_value)):
         wrap = functools.partial(_wrap_hook, known=known, ours=ours)
         target = f"{releases.MLA_HOOKS}:fused_apply_mla_rope_for_{name}"
         patches.register(target, wrap, "serve --use-fused-mla-rope", optional=True)
-    target = f"{_YARN}.get_cached_cos_sin"
+    target = f"{releases.YARN}:YarnRotaryEmbedding.get_cached_cos_sin"
     patches.register(target, _wrap_cached_tables, "give each rank its own rows", optional=True)
 
 
@@ -49,7 +47,7 @@ def check_config(config: Any) -> None:
 def _wrap_hook(
     stock: Callable[..., Any], known: dict[str, Any], ours: Callable[[dict[str, Any]], Any]
 ) -> Callable[..., Any]:
-    signature = Signature(stock, known)
+    signature, is_per_token = Signature(stock, known), releases.packed_rule()
 
     @functools.wraps(stock)
     def hook(*args: Any, **kwargs: Any) -> Any:
@@ -59,7 +57,7 @@ def _wrap_hook(
         if isinstance(call, str):
             releases.warn_unknown(stock.__name__, call)
             return stock(*args, **kwargs)
-        return ours(call)
+        return ours(call | {"is_per_token": is_per_token})
 
     return hook
 
@@ -107,13 +105,20 @@ def _turn(
             raise ParametersInvalid(
                 f"{name} has shape {list(table.shape)}; it must be [rows, 1, 1, {width}]"
             )
-    rows = None
-    if cu_seqlens is not None:
-        split = {name: call[name] for name in ("cp_size", "cp_rank")}
-        length = cos.shape[0]
-        rows = packed_rows(cu_seqlens, x, length, per_token=False, max_seqlen=length, **split)
-    elif cos.shape[0] > x.shape[0]:
+    # As in the unfused layer, only packed input under context parallelism reads further rows.
+    if cos.shape[0] > x.shape[0] and (cu_seqlens is None or call["cp_size"] == 1):
         cos, sin = cos[: x.shape[0]], sin[: x.shape[0]]
+    rows, length = None, cos.shape[0]
+    if cu_seqlens is not None:
+        rows = packed_rows(
+            cu_seqlens,
+            x,
+            length,
+            per_token=call["is_per_token"](length, length),
+            max_seqlen=length,  # The layer makes its tables that long.
+            cp_size=call["cp_size"],
+            cp_rank=call["cp_rank"],
+        )
     check_table("cos", cos, x, packed=cu_seqlens is not None)
     return (cos, sin), Rotation(bool(call["rotary_interleaved"]), mla_order=True), rows
 

@@ -96,19 +96,24 @@ class _State:
         self._flags: dict[str, Any] = {}
 
     def set_keywords(self, keywords: Options) -> None:
-        self.options, self.keywords = dataclasses.replace(keywords, **self._flags), keywords
-        configure(backend=self.options.backend, rounding=self.options.rounding)
+        self._adopt(dataclasses.replace(keywords, **self._flags))
+        self.keywords = keywords
 
     def set_flags(self, parsed: Options) -> None:
         self._flags = {k: v for k, v in vars(parsed).items() if v != getattr(self.keywords, k)}
+        self._adopt(parsed)
+
+    def _adopt(self, options: Options) -> None:
+        """A setting that these options leave as it was stays as `configure` last put it."""
         for name in ("backend", "rounding"):
-            if getattr(parsed, name) != getattr(self.options, name):
-                configure(**{name: getattr(parsed, name)})
-        self.options = parsed
+            if getattr(options, name) != getattr(self.options, name):
+                configure(**{name: getattr(options, name)})
+        self.options = options
 
     def clear(self) -> None:
+        self.keywords = self.options = Options()
         self._flags = {}
-        self.set_keywords(Options())
+        configure(backend=Options.backend, rounding=Options.rounding)
 
 
 state = _State()

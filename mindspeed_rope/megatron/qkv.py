@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,27 +15,24 @@ from ..errors import ParametersInvalid
 from ..ops import regions
 from ..ops.checks import check_float, check_table
 from ..patching import PatchManager
-from . import yarn
+from . import releases, yarn
 
 _ATTENTION = "megatron.core.transformer.attention"
-_YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding"
 
 
-class _Split(list):
-    """Megatron's list of query, key and value widths, carrying the layer's options to the hook."""
+class _Thread(threading.local):
+    rotation = Rotation()
+    """The options of the layer that is running. Outside one, those of Transformer Engine's call."""
 
-    rotation: Rotation
+
+_thread = _Thread()
 
 
 def register(patches: PatchManager) -> None:
     # Releases before 0.15 have no such switch, and then nothing calls the hook.
     for name, wrap, reason in (
         ("HAVE_FUSED_QKV_ROPE", lambda _: True, "allow fused_single_qkv_rope"),
-        (
-            "SelfAttention.get_query_key_value_tensors",
-            _wrap_projection,
-            "give it the layer's options",
-        ),
+        ("Attention.forward", _wrap_forward, "give it the layer's options"),
     ):
         patches.register(f"{_ATTENTION}:{name}", wrap, reason, optional=True)
     target = f"{_ATTENTION}:apply_fused_qkv_rotary_pos_emb"
@@ -51,30 +49,30 @@ def check_config(config: Any) -> None:
         )
 
 
-def _wrap_projection(stock: Callable[..., Any]) -> Callable[..., Any]:
-    own_scale = getattr(
-        importlib.import_module(_YARN), "_yarn_get_concentration_factor_from_config", None
-    )
+def _wrap_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
+    module = importlib.import_module(releases.YARN)
 
     @functools.wraps(stock)
-    def get_query_key_value_tensors(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(layer, *args, **kwargs)
-        if own_scale is None or not isinstance(result[-1], list):
-            return result
-        split, scale = _Split(result[-1]), yarn.table_scale(own_scale(layer.config))
-        split.rotation = Rotation(layer.config.rotary_interleaved, cos_scale=scale, sin_scale=scale)
-        return result[0], split
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(layer.config, "fused_single_qkv_rope", False):
+            return stock(layer, *args, **kwargs)
+        scale = yarn.table_scale(module._yarn_get_concentration_factor_from_config(layer.config))
+        outer = _thread.rotation
+        _thread.rotation = Rotation(
+            layer.config.rotary_interleaved, cos_scale=scale, sin_scale=scale
+        )
+        try:
+            return stock(layer, *args, **kwargs)
+        finally:
+            _thread.rotation = outer
 
-    return get_query_key_value_tensors
+    return forward
 
 
 def split_and_rotate(
     qkv: Tensor, q_freqs: Tensor, k_freqs: Tensor, qkv_split_arg_list: list[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Query, key and value from [S, B, groups, widths], with the first two rotated.
-
-    A plain list of widths means what it does in Transformer Engine: halves, and no scale.
-    """
+    """Query, key and value from [S, B, groups, widths], with the first two rotated."""
     check_float("qkv", qkv)
     queries, key, value = qkv_split_arg_list
     if qkv.dim() != 4 or qkv.shape[3] != queries + key + value or not 0 < key == value <= queries:
@@ -90,7 +88,7 @@ def split_and_rotate(
         if freqs.dim() != 4:
             raise ParametersInvalid(f"{name} has shape {list(freqs.shape)}; it must have 4 axes")
         check_table(name, freqs, one_head)
-    rotation = getattr(qkv_split_arg_list, "rotation", Rotation())
+    rotation = _thread.rotation
     return regions.split_qkv(
         qkv, key, (q_freqs,), rotation, None if k_freqs is q_freqs else (k_freqs,)
     )

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
+YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding"
 MLA_HOOKS = "megatron.core.fusions.fused_mla_yarn_rope_apply"  # From 0.13.
 
 # The parameters that we understand, with the value that each has in a release without it.
@@ -104,10 +105,12 @@ def packed_rule() -> Callable[[int, int | None], bool | None]:
 
     None leaves it to the offsets: it does if it has `cu_seqlens[-1]` rows.
     """
-    helper = getattr(importlib.import_module(ROPE_UTILS), "_get_thd_freqs_on_this_cp_rank", None)
-    if helper and "offset" not in inspect.signature(helper).parameters:  # Before 0.15.
-        return lambda rows, max_seqlen: False
-    return lambda rows, max_seqlen: None if max_seqlen is None else rows > max_seqlen
+    module = importlib.import_module(ROPE_UTILS)
+    if "max_seqlen" in inspect.signature(module.apply_rotary_pos_emb).parameters:  # From 0.20.
+        return lambda rows, max_seqlen: None if max_seqlen is None else rows > max_seqlen
+    helper = getattr(module, "_get_thd_freqs_on_this_cp_rank", None)
+    never = helper and "offset" not in inspect.signature(helper).parameters  # Before 0.15.
+    return lambda rows, max_seqlen: False if never else None
 
 
 def name_mla_length(config: Any, length: int) -> None:

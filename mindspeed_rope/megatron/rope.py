@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from ..backends.call import Rotation
 from ..errors import ParametersInvalid
@@ -62,6 +62,8 @@ def _wrap_dispatcher(stock: Function) -> Function:
 
         freqs = _packed_table(t, freqs)
         group, max_seqlen = call["cp_group"], call["max_seqlen"]
+        if max_seqlen is not None and not isinstance(max_seqlen, (int, SymInt)):
+            max_seqlen = int(max_seqlen)  # A tensor or a NumPy number.
         if group is None:
             group = parallel_state.get_context_parallel_group()
         rows = packed_rows(
@@ -155,10 +157,8 @@ def _rotation(call: dict[str, Any], interleaved: bool, mla_order: bool) -> Rotat
         bool(interleaved),
         bool(mla_order),
         bool(mla_order and call["mla_output_remove_interleaving"]),
-        False,
-        False,
-        scale,
-        -scale if call["inverse"] else scale,
+        cos_scale=scale,
+        sin_scale=-scale if call["inverse"] else scale,
     )
 
 

@@ -19,10 +19,11 @@ from torch import Tensor
 from ..errors import ParametersInvalid
 from ..patching import PatchManager
 from . import releases
-from .options import Options, flag, state
+from .options import YARN_OPTIONS, Options, flag, state
 
 _EMBEDDINGS = "megatron.core.models.common.embeddings"
 _VISION = "megatron.core.models.vision.vit_model"
+_STRETCHED = "stretched_by_yarn"
 
 # Megatron's names for each option: in MLA's config and arguments, in other models', and in
 # YarnRotaryEmbedding.
@@ -48,6 +49,7 @@ def register(patches: PatchManager) -> None:
     plain = f"{_EMBEDDINGS}.rotary_pos_embedding"
     for name in ("RotaryEmbedding", "MultimodalRotaryEmbedding"):
         patches.register(f"{plain}:{name}.__init__", _wrap_init, "YaRN's frequencies")
+        patches.register(f"{plain}:{name}.__call__", _wrap_call, "refuse other frequencies")
     patches.register(f"{plain}:RotaryEmbedding.get_cos_sin", _wrap_get_cos_sin, "YaRN's scale")
     for name in ("Pixtral", "QwenVL", "Kimi"):
         target = f"{_VISION}:{name}2DRotaryEmbedding.__init__"
@@ -93,6 +95,10 @@ def fill_arguments(args: Any, defaults: dict[str, Any]) -> None:
         for name in names[:2]:
             if hasattr(args, name):
                 _fill(args, name, option, defaults.get(name))
+    for name in ("use_rope_scaling", "rotary_seq_len_interpolation_factor"):
+        if getattr(args, name, None):
+            raise _contradiction(name, getattr(args, name), "which stretches RoPE itself")
+    _fill_rounding(args)
     rope_type = getattr(args, "rope_type", None)
     if args.multi_latent_attention and hasattr(args, "rope_type"):
         if rope_type not in ("yarn", defaults.get("rope_type")):
@@ -105,11 +111,8 @@ def fill_config(config: Any) -> None:
     options = state.options
     if not options.rope_scaling_type:
         return
-    mla, variant = (
-        hasattr(config, "rope_type"),
-        getattr(config, "experimental_attention_variant", 0),
-    )
-    mla = mla and config.multi_latent_attention
+    mla = config.multi_latent_attention and hasattr(config, "rope_type")
+    variant = getattr(config, "experimental_attention_variant", None)
     if variant == "dsv4_hybrid" or (variant == "dsa" and not mla):
         raise _contradiction("experimental_attention_variant", variant, "which it would half apply")
     if mla and config.rope_type != "yarn":
@@ -121,8 +124,15 @@ def fill_config(config: Any) -> None:
             _fill(config, name, option, defaults.get(name))
     if mla:
         releases.name_mla_length(config, options.rope_scaling_original_max_position_embeddings or 0)
-    elif getattr(config, "yarn_correction_range_round_to_int", None) is None:
-        config.yarn_correction_range_round_to_int = True
+    else:
+        _fill_rounding(config)
+
+
+def _fill_rounding(target: Any) -> None:
+    name = "yarn_correction_range_round_to_int"
+    if getattr(target, name, None) is False:
+        raise _contradiction(name, False, "which rounds that range")
+    setattr(target, name, True)
 
 
 def _fill(target: Any, name: str, option: str, default: Any) -> None:
@@ -156,6 +166,7 @@ def _wrap_init(stock: Callable[..., None]) -> Callable[..., None]:
             for option, names in _NAMES.items():
                 _fill(embedding, names[2], option, getattr(options, option))
         else:
+            setattr(embedding, _STRETCHED, _settings())
             embedding.inv_freq = stretch(
                 embedding.inv_freq, given.arguments["rotary_base"], options
             )
@@ -163,12 +174,37 @@ def _wrap_init(stock: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+def _settings() -> tuple[Any, ...] | None:
+    """The YaRN options in force, as plain values."""
+    options = state.options
+    return tuple(getattr(options, n) for n in YARN_OPTIONS) if options.rope_scaling_type else None
+
+
+def _check_built_now(embedding: Any) -> None:
+    """The scale follows the options in force, so the frequencies must have been made under them."""
+    own_yarn = hasattr(embedding, "inv_freq_inter")
+    if not own_yarn and vars(embedding).get(_STRETCHED) != _settings():
+        raise ParametersInvalid(
+            f"this {type(embedding).__name__} was built under other YaRN options than those in "
+            "force; give them to patch_all() before building any model, and do not change them"
+        )
+
+
+def _wrap_call(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(embedding: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_built_now(embedding)
+        return stock(embedding, *args, **kwargs)
+
+    return __call__
+
+
 def _wrap_get_cos_sin(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Decoding kernels take these tables as they are, with no mscale of their own."""
 
     @functools.wraps(stock)
-    def get_cos_sin(*args: Any, **kwargs: Any) -> Any:
-        tables, scale = stock(*args, **kwargs), table_scale(1.0)
+    def get_cos_sin(embedding: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_built_now(embedding)
+        tables, scale = stock(embedding, *args, **kwargs), table_scale(1.0)
         return tables if scale == 1.0 else tuple(table * scale for table in tables)
 
     return get_cos_sin

@@ -55,13 +55,16 @@ def _log_once(message: str) -> None:
 def traced(*tensors: Tensor) -> bool:
     """Whether a call must go through a registered operator rather than straight to a kernel.
 
-    Tracers, dispatch modes and tensor subclasses cannot see a kernel that writes through a
-    pointer. Everyone else skips the operator, which costs several microseconds a call.
+    Tracers, dispatch modes, transforms and subclasses cannot see a kernel that works through
+    pointers, and a lazily negated or zero tensor has other memory or none.
+    Everyone else skips the operator, which costs several microseconds a call.
     """
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
+    if torch._C._are_functorch_transforms_active():
+        return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or tensor.is_neg():
+        if type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor():
             return True
     return torch._C._is_tracing()
 

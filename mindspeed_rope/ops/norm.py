@@ -69,6 +69,8 @@ def _is_plain(layernorm: torch.nn.LayerNorm) -> bool:
     """Whether eps, weight and bias say all that a call of the module does."""
     if layernorm._forward_hooks or layernorm._forward_pre_hooks or "forward" in layernorm.__dict__:
         return False
+    if layernorm._backward_hooks or layernorm._backward_pre_hooks:
+        return False
     kind = type(layernorm)
     return kind.forward is torch.nn.LayerNorm.forward or kind.__name__ in _WIDENING
 

@@ -31,18 +31,15 @@ def packed_rows(
     """
     _check_tensor(cu_seqlens, x)
     tokens = x.shape[0]
-    least_rows = min(max_seqlen or 1, tokens * cp_size)
-    if table_rows < least_rows:
-        raise ParametersInvalid(
-            f"freqs has {table_rows} rows; it must have at least {least_rows}, one for each "
-            "position of the longest sequence"
-        )
+    if tokens and not table_rows:
+        raise ParametersInvalid("freqs has 0 rows; it must have one for each position")
     if cu_seqlens.is_cpu and not traced(cu_seqlens):
         offsets = cu_seqlens.numpy()
         per_token = bool(offsets[-1] == table_rows) if per_token is None else per_token
         longest = _check_offsets(offsets, tokens, cp_size)
-        # Where the caller states max_seqlen, what lies beyond it is padding.
-        if max_seqlen is None and not per_token and longest > table_rows:
+        # What lies beyond a stated max_seqlen is padding.
+        longest = min(longest, max_seqlen or longest)
+        if not per_token and longest > table_rows:
             raise ParametersInvalid(
                 f"freqs has {table_rows} rows; cu_seqlens has a sequence that needs {longest}"
             )

@@ -8,11 +8,11 @@ with one head.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends.call import Assembly, Piece, Rotation
@@ -39,9 +39,14 @@ class _Turn(NamedTuple):
         ctx.options = self.rotation.transposed(), self.backend
 
     @classmethod
-    def adjoint(cls, ctx: Any) -> _Turn:
+    def adjoint(cls, ctx: Any, *grads: Tensor) -> tuple[_Turn, list[Tensor]]:
+        """The backward pass's turn, and the gradients as a kernel can read them."""
+        # `once_differentiable` would let `autograd.grad` drop the term without a word.
+        if differentiated(*grads):
+            raise RuntimeError("the fused MLA and QKV regions have no second derivatives")
         rows, *tables = ctx.saved_tensors
-        return cls(tuple(tables), rows, *ctx.options)
+        readable = [grad.clone() if traced(grad) else grad for grad in grads]
+        return cls(tuple(tables), rows, *ctx.options), readable
 
 
 def _turn(
@@ -79,10 +84,10 @@ class _Query(torch.autograd.Function):
         return query
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        turn, (grad,) = _Turn.adjoint(ctx, grad)
         dq = empty(grad.shape, grad)
-        _Turn.adjoint(ctx).run(Piece(grad, dq, ctx.start))
+        turn.run(Piece(grad, dq, ctx.start))
         return dq, None, None
 
 
@@ -123,13 +128,12 @@ class _KeyValue(torch.autograd.Function):
         return key, value
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dkey: Tensor, dvalue: Tensor) -> tuple[Tensor | None, ...]:
-        key_dim = ctx.key_dim
+        key_dim, (turn, (dkey, dvalue)) = ctx.key_dim, _Turn.adjoint(ctx, dkey, dvalue)
         dkv = empty((*dkey.shape[:3], key_dim + dvalue.shape[3]), dkey)
         summed = dkey[..., key_dim:].sum(2, keepdim=True, dtype=dkey.dtype)
         dshared = torch.empty_like(summed, memory_format=torch.contiguous_format)
-        _Turn.adjoint(ctx).run(
+        turn.run(
             Piece(dkey[..., :key_dim], dkv[..., :key_dim], None),
             Piece(dvalue, dkv[..., key_dim:], None),
             Piece(summed, dshared, 0),
@@ -163,16 +167,16 @@ class _SplitQKV(torch.autograd.Function):
         return parts
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        turn, parts = _Turn.adjoint(ctx, *grads)
         tokens, batch, groups, head_size = grads[1].shape
         channels = (grads[0].shape[2] // groups + 2) * head_size
         dmixed = empty((tokens, batch, groups, channels), grads[0])
-        _move_groups(dmixed, grads, _Turn.adjoint(ctx))
+        _move_groups(dmixed, parts, turn)
         return dmixed, None, None
 
 
-def _move_groups(mixed: Tensor, parts: tuple[Tensor, ...], turn: _Turn) -> None:
+def _move_groups(mixed: Tensor, parts: Sequence[Tensor], turn: _Turn) -> None:
     """Move each group's heads from `mixed` to the parts, or back for the adjoint."""
     tokens, batch, groups, head_size = parts[1].shape
     # The heads of a group need an axis, so two others merge: those that the tables let merge.

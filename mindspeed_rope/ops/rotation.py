@@ -37,11 +37,11 @@ def with_rounding(
     eager = current.rounding == "eager"
     if eager or (torch.is_grad_enabled() and (tables[0].requires_grad or tables[-1].requires_grad)):
         # Torch then takes cos and sin: with its exact bits, and with gradients to the angles.
-        call = Call(x, tables, rows, Rotation(*rotation[:4], eager, *rotation[5:]))
+        call = Call(x, tables, rows, rotation._replace(eager=eager))
         return (
             formula.cos_sin(call, formula.working_dtype(call)),
             None,
-            Rotation(*call.rotation[:5]),
+            call.rotation._replace(cos_scale=1.0, sin_scale=1.0),
         )
     return tables, rows, rotation
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from unittest import mock
 
 import torch
 
+from mindspeed_rope.megatron.releases import YARN
 from mindspeed_rope.patching import PatchManager
 
 _FACTORIES = """
@@ -86,6 +88,11 @@ def register(patches: PatchManager) -> None:
         _without_rng_warning,
         "the CPU generator is the device's, so it is meant to change inside a fork",
     )
+    patches.register(
+        f"{YARN}:YarnRotaryEmbedding.__init__",
+        _built_on_cpu,
+        "it calls torch.device(0), which a CPU-only build of torch refuses",
+    )
     start_up = "megatron.training.initialize"
     patches.register(
         f"{start_up}:initialize_megatron",
@@ -130,6 +137,18 @@ def _moving_to_cpu(move: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
         return move(self, *args, **kwargs)
 
     return to
+
+
+def _built_on_cpu(init: Callable[..., None]) -> Callable[..., None]:
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        call.arguments["use_cpu_initialization"] = True
+        init(*call.args, **call.kwargs)
+
+    return __init__
 
 
 def _without_rng_warning(fork: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,6 +58,10 @@ def command_line(request: Request, parser: Parser) -> list[str]:
             f"pretrain does not support --{min(unsupported)}; use your own script with "
             "`mindspeed-rope run SCRIPT ...`"
         )
+    if request.documents and "data-cache-path" in request.given:
+        raise ParametersInvalid(
+            "--data-cache-path needs --data-path or --mock-data: each rank indexes a text in memory"
+        )
     chosen = _words(request.preset, parser) + request.typed
 
     def with_defaults(defaults: Mapping[str, object]) -> list[str]:

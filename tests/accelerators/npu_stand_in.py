@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import reference
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from .stand_ins import module, standing_in
 
@@ -94,7 +95,8 @@ def installed(machine=Machine(), calls=None):  # noqa: B008
             "torch_npu",
             npu_rotary_mul=torch.ops.npu.npu_rotary_mul,
             npu_rotary_mul_backward=torch.ops.npu.npu_rotary_mul_backward,
-            get_npu_format=lambda tensor: machine.format,
+            # The real one needs a tensor with memory behind it.
+            get_npu_format=lambda tensor: machine.format if not is_fake(tensor) else None,
             npu=SimpleNamespace(
                 is_jit_compile_false=lambda: not machine.jit_compile,
                 utils=SimpleNamespace(get_soc_version=lambda: machine.soc),

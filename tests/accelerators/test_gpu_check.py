@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from mindspeed_rope.bench import MODULES
+
 ROOT = Path(__file__).parents[2]
 PRESETS = [path.stem for path in ROOT.glob("configs/*.yaml")]
 
@@ -49,13 +51,14 @@ def test_every_step_runs_and_leaves_a_log(run, tmp_path):
     done, steps = run("the results", "some wheels")
     out = tmp_path / "the results"
     runs = [f"{name}-{kind}" for name in PRESETS for kind in ("fused", "stock", "losses")]
-    names = ["install", "machine", "doctor", "tests", "sanitizer", "bench", *runs]
+    names = ["install", "machine", "doctor", "tests", "megatron", "sanitizer", *runs]
+    names += [f"bench-{module}" for module in MODULES]
     assert done.returncode == 0 and steps == dict.fromkeys(names, "ok")
     assert sorted((out / "summary.txt").read_text().splitlines()) == sorted(
         done.stdout.splitlines()
     )
     assert "--no-index" in (out / "install.log").read_text()
-    bench = (out / "bench.log").read_text()
+    bench = (out / "bench-layers.log").read_text()
     assert f"bench --device cuda --out {out}/bench" in bench
     assert "Name: mindspeed-rope" in bench and "[torch_dynamo_backends]" in bench
 
@@ -64,7 +67,7 @@ def test_a_step_that_fails_or_hangs_hides_no_other(run):
     done, steps = run("out", BROKEN="*-m pytest*", HUNG="*doctor", LIMIT="20")
     assert done.returncode == 1
     assert (steps.pop("tests"), steps.pop("doctor")) == ("FAILED", "TIMEOUT")
-    assert "bench" in steps and set(steps.values()) == {"ok"}
+    assert "bench-patterns" in steps and set(steps.values()) == {"ok"}
 
 
 @pytest.mark.parametrize("fault", [{"LOSS": "3.1"}, {"LOSS": "nan"}, {"SERVED": "torch"}], ids=str)

@@ -106,6 +106,15 @@ def test_a_new_sequence_length_needs_no_new_code(layout):
     assert len({launch.variant() for launch in launches}) == 1 < len(launches)
 
 
+def test_a_new_sequence_length_needs_no_new_code_for_the_regions():
+    with recording() as launches:
+        for length in (2, 3, 7, 17, 49, 4096):
+            tables, x = (torch.empty(length, 1, 1, 64),), torch.empty(length, 1, 2, 384)
+            regions.split_qkv(x, 64, tables, Rotation())
+            regions.mla_key_value(x, x[:, :, :1, :64], 128, tables, Rotation(mla_order=True))
+    assert len({launch.variant() for launch in launches}) == 2 < len(launches)
+
+
 @pytest.mark.parametrize("shape", [(1, 600000, 1, 16), (70000, 1, 1, 16)], ids=str)
 def test_long_axes_use_only_the_grid_axis_that_has_room(shape):
     with recording() as launches:

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import ORDERS, assert_rounded
 from targets import counting
+from torch._subclasses import FakeTensorMode
 
 import mindspeed_rope
 from mindspeed_rope import backends
@@ -182,3 +183,11 @@ class TestNpu:
     def test_a_torch_npu_without_the_operator_is_reported(self):
         with standing_in("npu", {"torch_npu": module("torch_npu")}) as loaded:
             assert "no npu_rotary_mul" in loaded
+
+
+def test_the_npu_answers_the_compile_back_end_about_fake_tensors():
+    with npu_stand_in.installed():
+        npu = backends.load("npu")
+        with FakeTensorMode():
+            call = Call(torch.empty(4, 1, 2, 64), (torch.empty(4, 1, 1, 64),), None, Rotation())
+            assert npu.decline(call) is None

@@ -325,6 +325,28 @@ def test_a_result_that_is_read_before_its_cast_is_not_rounded():
     assert found == {"half": 1}
 
 
+def test_a_result_that_lends_its_dtype_is_not_rounded():
+    def function(x, cos, sin):
+        y = spellings.half_chunk(x, cos, sin)
+        return y.bfloat16(), torch.arange(4096).type_as(y)
+
+    inputs = rope_inputs(torch.bfloat16, torch.float32)
+    with matching() as found:
+        torch.testing.assert_close(fused(function)(*inputs), function(*inputs))
+    assert found == {"half": 1}
+
+
+def test_a_complex_table_that_comes_first_is_not_taken_for_the_input():
+    def function(x, cos, sin):
+        table, pairs = (torch.view_as_complex(t.unflatten(-1, (-1, 2))) for t in (cos, x))
+        return torch.view_as_real(table * pairs).flatten(3)
+
+    inputs = rope_inputs()
+    with matching() as found:
+        torch.testing.assert_close(fused(function)(*inputs), function(*inputs))
+    assert found == {"complex": 1}
+
+
 def test_a_hook_on_a_cast_still_sees_its_gradient():
     def function(x, cos, sin):
         wide = x.float()

@@ -95,6 +95,12 @@ def test_a_bad_keyword_patches_nothing():
     assert not manager().applied
 
 
+def test_patch_all_leaves_settings_that_it_does_not_change():
+    mindspeed_rope.configure(backend="torch")
+    mindspeed_rope.patch_all(use_fused_rotary_pos_emb=True)
+    assert calls_with(samples.config()) == {"torch": 1}
+
+
 def test_a_named_back_end_serves_the_call_or_raises():
     mindspeed_rope.patch_all(use_fused_rotary_pos_emb=True, backend="torch")
     assert calls_with(samples.config()) == {"torch": 1}

@@ -48,12 +48,13 @@ def compare(run, calls, fields=None, ours=FUSED, keywords=None, same=None):
         (same or partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4))(a, b)
 
 
-def gpt(config, packed=False, **options):
+def gpt(config, packed=0, **options):
+    """`packed` is the stated length of the longest sequence."""
     arguments = samples.batch(TOKENS, 1 if packed else 2, DEVICE)
     if packed:
         cu = torch.tensor([0, 3, 10, TOKENS], dtype=torch.int32, device=DEVICE)
         arguments["packed_seq_params"] = PackedSeqParams(
-            "thd", cu_seqlens_q=cu, cu_seqlens_kv=cu, max_seqlen_q=7, max_seqlen_kv=7
+            "thd", cu_seqlens_q=cu, cu_seqlens_kv=cu, max_seqlen_q=packed, max_seqlen_kv=packed
         )
     return results(samples.gpt(config, DEVICE, **options), arguments)
 
@@ -63,10 +64,10 @@ def gpt(config, packed=False, **options):
     [
         ({"num_query_groups": 2}, {}),
         ({"rotary_interleaved": True}, {"rotary_percent": 0.5}),
-        ({}, {"packed": True}),
+        ({}, {"packed": 7}),
         ({"mla": True}, {}),
         ({"mla": True, "rope_type": "rope"}, {}),
-        pytest.param({"mla": True}, {"packed": True}, marks=since(13)),
+        pytest.param({"mla": True}, {"packed": 7}, marks=since(13)),
     ],
     ids=str,
 )
@@ -152,7 +153,11 @@ def test_sparse_attentions_indexer(monkeypatch):
         parts = dsa.DSAIndexerSubmodules(PlainLinear, PlainLinear, WrappedTorchNorm, PlainLinear)
         indexer = dsa.DSAIndexer(config, parts).to(DEVICE)
         inputs = (torch.randn(TOKENS, 2, size).to(DEVICE) for size in (64, 32))
-        scores, _ = indexer.forward_with_scores(*inputs)
+        if RELEASE == 16:
+            scores, _ = indexer.forward_with_scores(*inputs)
+        else:  # Later releases take the scores without gradients.
+            query, key, weights = indexer.forward_before_topk(*inputs)
+            scores = torch.einsum("qbhd,kbd,qbh->bqk", query, key, weights)
         return [scores, *torch.autograd.grad(scores.sum(), list(indexer.parameters()))]
 
     sizes = {"dsa_indexer_n_heads": 2, "dsa_indexer_head_dim": 32, "dsa_indexer_topk": 4}
@@ -176,7 +181,7 @@ def test_eager_rounding_gives_a_bf16_model_stocks_bits(fields, ours, keywords, c
 
 
 @since(13)
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [0, 7])
 @pytest.mark.parametrize("fields", [{}, {"num_attention_heads": 3}])
 def test_fused_mla(packed, fields):
     keywords = {"use_fused_mla_rope": True}
@@ -236,6 +241,28 @@ def test_fused_mla_refuses_a_small_table(table, message):
 )
 def test_fused_qkv(fields, options, keywords):
     compare(partial(gpt, **options), 4, fields, {"fused_single_qkv_rope": True}, keywords)
+
+
+@since(15)
+def test_fused_qkv_keeps_the_options_of_a_layer_with_its_own_projection():
+    def run(config):
+        model = samples.gpt(config, DEVICE)
+        for layer in model.decoder.layers:
+            stock = layer.self_attention.get_query_key_value_tensors
+            layer.self_attention.get_query_key_value_tensors = lambda *a, stock=stock, **k: [
+                list(part) if isinstance(part, list) else part for part in stock(*a, **k)
+            ]
+        return results(model, samples.batch(TOKENS, 2, DEVICE))
+
+    compare(run, 4, {"rotary_interleaved": True}, {"fused_single_qkv_rope": True})
+
+
+@since(13)
+@pytest.mark.parametrize("longest", [7, TOKENS, 2 * TOKENS])
+def test_fused_mla_reads_the_rows_that_this_release_reads(longest):
+    keywords = {"use_fused_mla_rope": True, "rounding": "eager"}
+    run, fields = partial(gpt, packed=longest), {"mla": True, "dtype": torch.bfloat16}
+    compare(run, 8, fields, {}, keywords, same=assert_same_bits)
 
 
 def test_fused_qkv_names_widths_that_do_not_fit():

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import reference
 import torch
@@ -33,9 +34,12 @@ def test_a_per_token_table_is_not_restarted(fused):
 
 @since(20)
 @both_ways
-def test_max_seqlen_decides_what_is_per_token(fused):
-    assert rows_read(8, 8, [0, 3, 8], fused, max_seqlen=8) == [0, 1, 2, 0, 1, 2, 3, 4]
-    assert rows_read(8, 9, [0, 3, 8], fused, max_seqlen=5) == list(range(8))
+@pytest.mark.parametrize("number", [int, np.int64, torch.tensor])
+def test_max_seqlen_decides_what_is_per_token(fused, number):
+    for rows, bound in ((8, 8), (5, 5), (5, 8)):
+        found = rows_read(8, rows, [0, 3, 8], fused, max_seqlen=number(bound))
+        assert found == [0, 1, 2, 0, 1, 2, 3, 4]
+    assert rows_read(8, 9, [0, 3, 8], fused, max_seqlen=number(5)) == list(range(8))
 
 
 @since(20)

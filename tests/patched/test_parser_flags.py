@@ -5,6 +5,7 @@ import inspect
 import sys
 
 import pytest
+from megatron_calls import since
 
 import mindspeed_rope
 from mindspeed_rope import ParametersInvalid
@@ -65,6 +66,13 @@ def test_yarn_fills_mlas_arguments(parse):
         ("--use-fused-rotary-pos-emb --position-embedding-type none", "type is none.*rotary"),
         (f"{YARN} --position-embedding-type learned_absolute", "--rope-scaling-type needs"),
         ("--use-fused-mla-rope", "needs --multi-latent-attention"),
+        (
+            f"{YARN} --multi-latent-attention --use-rope-scaling",
+            "use_rope_scaling=True contradicts",
+        ),
+        pytest.param(
+            f"{YARN} --no-yarn-correction-range-round-to-int", "int=False contra", marks=since(21)
+        ),
         ("--rope-scaling-type yarn", "original-max-position-embeddings is None"),
         (f"{YARN} --multi-latent-attention --rotary-scaling-factor 8", "factor=8.0 contradicts"),
         (f"{YARN} --multi-latent-attention --rope-type rope", "rope-type='rope' contradicts"),

@@ -140,3 +140,23 @@ def test_contradictions_with_megatron_are_errors(build, message):
     with_yarn()
     with pytest.raises(ParametersInvalid, match=message):
         build()
+
+
+def test_an_embedding_from_other_options_is_refused():
+    plain = RotaryEmbedding(64, 1.0)
+    with_yarn()
+    stretched = RotaryEmbedding(64, 1.0)
+    for use in (plain, plain.get_cos_sin):
+        with pytest.raises(ParametersInvalid, match="built under other YaRN options"):
+            use(4)
+    mindspeed_rope.patch_all()
+    assert plain(4).shape == (4, 1, 1, 64)
+    with pytest.raises(ParametersInvalid, match="built under other YaRN options"):
+        stretched(4)
+
+
+def test_flash_decodings_tables_give_the_dispatchers_values():
+    with_yarn()
+    embedding, x = RotaryEmbedding(24, 1.0), torch.randn(5, 1, 2, 24, device=DEVICE)
+    y = rope_utils.apply_rotary_pos_emb_with_cos_sin(x, *embedding.get_cos_sin(5))
+    torch.testing.assert_close(y, apply(x, embedding(5), False))

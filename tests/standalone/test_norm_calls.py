@@ -124,6 +124,13 @@ def test_a_module_that_does_more_than_layer_norm_is_called(change, compiled):
     assert_same_bits(y, layernorm(x) * (1 + scale) + shift)
 
 
+def test_a_backward_hook_on_the_module_runs():
+    layernorm, (x, _, _, scale, shift) = LayerNorm(32), inputs((2, 3, 32))
+    layernorm.register_full_backward_hook(lambda _, given, __: (given[0] * 0,))
+    y = layernorm_scale_shift(layernorm, x.requires_grad_(), scale, shift)
+    assert not torch.autograd.grad(y, x, torch.randn_like(y))[0].any()
+
+
 def _with(layernorm, **attributes):
     for name, value in attributes.items():
         setattr(layernorm, name, value)

@@ -123,6 +123,7 @@ def test_typed_flags_beat_preset_and_defaults(parse, typed, preset, expected):
         ("--lr fast", "--lr: invalid float value"),
         ("notes.txt", "unrecognized arguments: notes.txt"),
         ("--use-varlen-dataset", "mindspeed-rope run"),
+        ("--data-cache-path cache", "--data-cache-path needs --data-path"),
     ],
 )
 def test_bad_command_line(parse, typed, message):

@@ -65,7 +65,8 @@ def _plan(rotation: Rotation, packed: bool, pieces: tuple[_Piece, ...], *tables:
     for x, out, start in pieces:
         layouts = x, out or _contiguous(x[0], x[2])
         if start is None:
-            dealt.append(tiles.deal(layouts, tiles.heads_axis(x[0], (), False), x[0][3], 0))
+            # The axis of tokens stays out of the tile, or each length would compile anew.
+            dealt.append(tiles.deal(layouts, tiles.heads_axis(x[0], (), True), x[0][3], 0))
         else:
             axis = tiles.heads_axis(x[0], tables, packed)
             dealt.append(tiles.deal(layouts + tables, axis, start, tables[0][0][3] // 2))
