@@ -31,5 +31,9 @@ def disable() -> None:
     """Undo `enable()`. torch_npu's own redirection of `torch.cuda` cannot be undone."""
     global _active
     if _active is not None:
+        from torch._dynamo import trace_rules
+
         _active[0].close()
+        # Dynamo lists torch's functions once, and may have listed our wrappers instead.
+        trace_rules.clear_lru_cache()
         _active = None

@@ -66,7 +66,11 @@ def test_every_step_runs_and_leaves_a_log(run, tmp_path):
 def test_a_step_that_fails_or_hangs_hides_no_other(run):
     done, steps = run("out", BROKEN="*-m pytest*", HUNG="*doctor", LIMIT="20")
     assert done.returncode == 1
-    assert (steps.pop("tests"), steps.pop("doctor")) == ("FAILED", "TIMEOUT")
+    assert [steps.pop(s) for s in ("tests", "megatron", "doctor")] == [
+        "FAILED",
+        "FAILED",
+        "TIMEOUT",
+    ]
     assert "bench-patterns" in steps and set(steps.values()) == {"ok"}
 
 

@@ -15,9 +15,10 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer import attention, transformer_config
 from megatron_calls import DEVICE, KERNELS, since
 from targets import counting
+from torch._dynamo import trace_rules
 
 import mindspeed_rope
-from mindspeed_rope import ParametersInvalid, samples
+from mindspeed_rope import ParametersInvalid, portable, samples
 from mindspeed_rope.megatron import manager, releases
 from mindspeed_rope.patching import PatchError
 
@@ -167,3 +168,18 @@ def test_fused_mla_refuses_a_config_that_would_not_use_it(fields, message):
 def test_fused_qkv_refuses_fewer_groups_than_ranks(rope):
     with pytest.raises(ParametersInvalid, match="num_query_groups is 1 for 2"):
         samples.config(fused_single_qkv_rope=True, num_query_groups=1, tensor_model_parallel_size=2)
+
+
+def test_torch_compile_works_during_and_after_portable_mode():
+    def zeros():
+        torch.compiler.reset()
+        return torch.compile(lambda x: torch.zeros_like(x) + 1, fullgraph=True, backend="eager")(X)
+
+    trace_rules.clear_lru_cache()
+    assert zeros().eq(1).all()
+    portable.disable()
+    try:
+        assert zeros().eq(1).all()
+    finally:
+        portable.enable()
+    assert zeros().eq(1).all()

@@ -153,11 +153,7 @@ def test_sparse_attentions_indexer(monkeypatch):
         parts = dsa.DSAIndexerSubmodules(PlainLinear, PlainLinear, WrappedTorchNorm, PlainLinear)
         indexer = dsa.DSAIndexer(config, parts).to(DEVICE)
         inputs = (torch.randn(TOKENS, 2, size).to(DEVICE) for size in (64, 32))
-        if RELEASE == 16:
-            scores, _ = indexer.forward_with_scores(*inputs)
-        else:  # Later releases take the scores without gradients.
-            query, key, weights = indexer.forward_before_topk(*inputs)
-            scores = torch.einsum("qbhd,kbd,qbh->bqk", query, key, weights)
+        scores, _ = indexer.requires_grad_().forward_with_scores(*inputs)
         return [scores, *torch.autograd.grad(scores.sum(), list(indexer.parameters()))]
 
     sizes = {"dsa_indexer_n_heads": 2, "dsa_indexer_head_dim": 32, "dsa_indexer_topk": 4}
