@@ -2,7 +2,10 @@
 
 import importlib
 import json
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -32,13 +35,17 @@ def test_a_seed_draws_fresh_shapes_and_full_adds_cases(module):
     assert len(names(module, True, 1)) > len(names(module, False, 1)) > 0
 
 
-def test_the_command_writes_a_table_json_and_a_plot(tmp_path, capsys):
+def test_the_command_writes_a_table_json_and_a_plot(tmp_path):
     command = ["bench", "--only", "dispatcher", "--match", "decoding", "--device", "cpu"]
-    assert cli.main([*command, "--out", str(tmp_path)]) == 0
+    output = subprocess.check_output(
+        [sys.executable, "-m", "mindspeed_rope", *command, "--out", tmp_path],
+        env=os.environ | {"TORCHDYNAMO_DISABLE": "1"},
+        text=True,
+    )
     results = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert [set(r["seconds"]) for r in results] == [{OURS, "stock", "compiled", COPY}] * 2
     assert results[0]["backends"] == ["numba"]
-    assert (tmp_path / "bench.md").read_text() in capsys.readouterr().out
+    assert (tmp_path / "bench.md").read_text() in output
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import multiprocessing
 import platform
 import random
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from .. import samples
 from ..errors import ParametersInvalid
-from .case import Plan
-from .timing import measure
+from .case import Case, Plan
+from .timing import Result, measure
 
 MODULES = ("dispatcher", "layers", "standalone", "patterns")
 
@@ -46,20 +50,18 @@ def main(argv: list[str]) -> int:
         raise ParametersInvalid(f"--threads is {min(counts)}; it must be at least 1")
     warnings.simplefilter("ignore")  # Megatron's, about what is not installed.
     for threads in counts:
-        torch.set_num_threads(threads)
-        _run(args, device, args.out if threads == counts[0] else args.out / f"threads-{threads}")
+        folder = args.out if threads == counts[0] else args.out / f"threads-{threads}"
+        _run(args, device, threads, folder)
     return 0
 
 
-def _run(args: argparse.Namespace, device: torch.device, folder: Path) -> None:
+def _run(args: argparse.Namespace, device: torch.device, threads: int, folder: Path) -> None:
     from . import report  # Matplotlib is slow to import, and --help does not need it.
 
     cases = [
-        case
-        for name in args.only
-        for case in importlib.import_module(f"{__name__}.{name}").cases(
-            Plan(device, args.full, random.Random(args.seed))
-        )
+        (case.group, module, index)
+        for module in args.only
+        for index, case in enumerate(_cases(module, args, device))
         if args.match in f"{case.group} {case.name}"
     ]
     if not cases:
@@ -70,22 +72,45 @@ def _run(args: argparse.Namespace, device: torch.device, folder: Path) -> None:
         raise ParametersInvalid(f"--out cannot be used: {error}") from error
     setting = {
         "device": _describe(device),
-        "threads": torch.get_num_threads(),
+        "threads": threads,
         "torch": torch.__version__,
         "seed": args.seed,
         "time": "device" if args.device_time else "wall clock",
     }
     results = []
     try:
-        for case in (progress := tqdm(cases, unit="case", leave=False)):
-            progress.set_description_str(case.group)
-            torch.manual_seed(args.seed)
-            with case.around():
-                results.append(measure(case, device, args.device_time))
+        for group, module, index in (progress := tqdm(cases, unit="case", leave=False)):
+            progress.set_description_str(group)
+            task = _measure, module, index, args, device, threads
+            results.append(_in_new_process(*task) if device.type == "cpu" else _measure(*task[1:]))
     finally:  # An interrupted run keeps what it has measured.
         if results:
             report.save(results, setting, folder)
             print(report.table(results, setting), f"Saved in {folder}", sep="\n")
+
+
+def _cases(module: str, args: argparse.Namespace, device: torch.device) -> list[Case]:
+    plan = Plan(device, args.full, random.Random(args.seed))
+    return list(importlib.import_module(f"{__name__}.{module}").cases(plan))
+
+
+def _measure(
+    module: str, index: int, args: argparse.Namespace, device: torch.device, threads: int
+) -> Result:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(threads)
+    torch.manual_seed(args.seed)
+    case = _cases(module, args, device)[index]
+    with case.around():
+        return measure(case, device, args.device_time)
+
+
+def _in_new_process(function: Callable[..., Result], *args: Any) -> Result:
+    """On a CPU, what earlier cases left of the heap decides who pays for page faults."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([f"{__name__}.preload"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
 
 
 def _device(name: str | None) -> torch.device:
