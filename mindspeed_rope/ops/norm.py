@@ -6,7 +6,7 @@ Backward takes the statistics again, from rows that it has to read anyway, so on
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, List  # noqa: UP035
 
 import torch
 from torch import Tensor
@@ -155,7 +155,7 @@ def _launch_grads(
     eps: float,
     backend: str,
     wanted: Sequence[bool],
-) -> list[Tensor]:
+) -> List[Tensor]:  # noqa: UP006  # Torch 2.6 infers no schema from `list`.
     """The wanted gradients alone, since an operator cannot return None."""
     norm = Norm(x, weight, bias, scale, shift, eps, True)
     if not x.numel():

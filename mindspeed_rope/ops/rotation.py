@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, List  # noqa: UP035
 
 import torch
 from torch import Tensor
@@ -132,9 +132,9 @@ def _launch_table_grads(
     cos: Tensor,
     sin: Tensor,
     backend: str,
-    wanted: list[bool],
-    options: list[bool],
-) -> list[Tensor]:
+    wanted: Sequence[bool],
+    options: Sequence[bool],
+) -> List[Tensor]:  # noqa: UP006  # Torch 2.6 infers no schema from `list`.
     """An operator cannot return None, so an unwanted gradient is an empty tensor."""
     call = _call(x, (cos, sin), None, Rotation(*options))
     compute: Any = getattr(choose(call, backend), "table_grads", formula.table_grads)
