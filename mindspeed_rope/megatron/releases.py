@@ -119,6 +119,15 @@ def name_mla_length(config: Any, length: int) -> None:
         config.max_position_embeddings = length
 
 
+def yarn_enters_device() -> bool:
+    """From 0.15, YaRN is built under `torch.device(...)` and honours `use_cpu_initialization`.
+
+    Before, it hands that argument to its base class in the place of another.
+    """
+    build = importlib.import_module(YARN).YarnRotaryEmbedding.__init__
+    return "correction_range_round_to_int" in inspect.signature(build).parameters
+
+
 def has_trainer() -> bool:
     """Wheels before 0.17 hold `megatron.core` alone."""
     return importlib.util.find_spec("megatron.training") is not None

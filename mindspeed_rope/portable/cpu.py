@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from mindspeed_rope.megatron.releases import YARN
+from mindspeed_rope.megatron.releases import YARN, yarn_enters_device
 from mindspeed_rope.patching import PatchManager
 
 _FACTORIES = """
@@ -88,11 +88,12 @@ def register(patches: PatchManager) -> None:
         _without_rng_warning,
         "the CPU generator is the device's, so it is meant to change inside a fork",
     )
-    patches.register(
-        f"{YARN}:YarnRotaryEmbedding.__init__",
-        _built_on_cpu,
-        "it calls torch.device(0), which a CPU-only build of torch refuses",
-    )
+    if yarn_enters_device():
+        patches.register(
+            f"{YARN}:YarnRotaryEmbedding.__init__",
+            _built_on_cpu,
+            "it calls torch.device(0), which a CPU-only build of torch refuses",
+        )
     start_up = "megatron.training.initialize"
     patches.register(
         f"{start_up}:initialize_megatron",
