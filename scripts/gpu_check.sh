@@ -72,7 +72,7 @@ workers=()
 "$python" -c 'import xdist' &>/dev/null && workers=(-n auto --maxprocesses 12)
 pytest=("$python" -m pytest -q -p no:cacheprovider)
 step tests 35 "${pytest[@]}" "${workers[@]}" -k cuda --continue-on-collection-errors \
-    tests/accelerators tests/standalone tests/test_conformance.py tests/test_assembly.py
+    tests/backends tests/ops tests/runtime
 wait
 
 presets=()
@@ -83,13 +83,13 @@ for file in configs/*.yaml; do
     step "$name-fused" 20 "${train[@]}" &
     step "$name-stock" 20 "${train[@]}" --no-rope-fusion &
 done
-step megatron 25 "${pytest[@]}" tests/patched/test_dispatcher.py tests/patched/test_models.py &
+step megatron 25 "${pytest[@]}" tests/megatron/test_dispatcher.py tests/megatron/test_models.py &
 if command -v compute-sanitizer >/dev/null; then
     # Inside torch's pooled blocks, an access out of bounds would go unseen.
     step sanitizer 20 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
         "${pytest[@]}" -k "triton and cuda" \
-        tests/accelerators/test_triton_kernels.py tests/test_assembly.py \
-        tests/standalone/test_norm_values.py &
+        tests/backends/triton/test_triton_kernels.py tests/ops/rope/test_assembly.py \
+        tests/ops/norm/test_norm_values.py &
 else
     report skipped sanitizer "compute-sanitizer is not on the PATH"
 fi

@@ -22,7 +22,7 @@ check() {
         fi
         export PYTHONPATH=$folder
     fi
-    EXPECTED_MEGATRON=$1 "$python" -m pytest -q -p no:cacheprovider --disable-warnings tests/patched \
+    EXPECTED_MEGATRON=$1 "$python" -m pytest -q -p no:cacheprovider --disable-warnings tests/megatron \
         -k "not transformers"
 }
 

@@ -41,15 +41,15 @@ TARGETS = _targets()
 def _surroundings(target):
     match target.backend, target.device:
         case "triton", "cpu":
-            from accelerators.triton_interpreter import interpreting
+            from tests.backends.triton.triton_interpreter import interpreting
 
             return interpreting()
         case "apex", "cpu":
-            from accelerators import apex_stand_in, stand_ins
+            from tests.backends.vendor import apex_stand_in, stand_ins
 
             return stand_ins.standing_in("apex", apex_stand_in.modules([]))
         case "npu", "cpu":
-            from accelerators import npu_stand_in
+            from tests.backends.vendor import npu_stand_in
 
             return npu_stand_in.installed()
     return nullcontext()

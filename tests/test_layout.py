@@ -11,7 +11,7 @@ import mindspeed_rope
 ROOT = Path(mindspeed_rope.__file__).parent
 LAYERS = [
     *("__main__", "cli", "doctor", "bench", "pretrain", "samples", "portable", "__init__"),
-    *("megatron", "compile", "patching", "ops", "backends", "errors"),
+    *("megatron", "models", "compile", "patching", "ops", "backends", "runtime", "errors"),
 ]
 
 

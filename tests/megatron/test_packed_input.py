@@ -1,0 +1,134 @@
+"""Which table row each packed token reads."""
+
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mindspeed_rope import ParametersInvalid
+from mindspeed_rope.ops.packing import packed_rows
+from tests import reference
+from tests.megatron.megatron_calls import DEVICE, RELEASE, apply, since
+
+pytestmark = pytest.mark.usefixtures("rope")
+both_ways = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
+
+
+def rows_read(tokens, rows, cu, fused, **options):
+    """Rotate (1, 0) by 0.01 a row, and read the row back from the angle."""
+    x = torch.tensor([1.0, 0], device=DEVICE).repeat(tokens, 1, 1)
+    freqs = (torch.arange(rows, device=DEVICE) * 0.01).view(-1, 1, 1, 1).repeat(1, 1, 1, 2)
+    y = apply(x, freqs, fused, cu=cu, **options)
+    return (torch.atan2(y[:, 0, 1], y[:, 0, 0]) * 100).round().long().tolist()
+
+
+@both_ways
+def test_a_per_token_table_is_not_restarted(fused):
+    expected = list(range(8)) if RELEASE >= 15 else [0, 1, 2, 0, 1, 2, 3, 4]
+    assert rows_read(8, 8, [0, 3, 8], fused) == expected
+
+
+@since(20)
+@both_ways
+@pytest.mark.parametrize("number", [int, np.int64, torch.tensor])
+def test_max_seqlen_decides_what_is_per_token(fused, number):
+    for rows, bound in ((8, 8), (5, 5), (5, 8)):
+        found = rows_read(8, rows, [0, 3, 8], fused, max_seqlen=number(bound))
+        assert found == [0, 1, 2, 0, 1, 2, 3, 4]
+    assert rows_read(8, 9, [0, 3, 8], fused, max_seqlen=number(5)) == list(range(8))
+
+
+@since(20)
+@both_ways
+def test_padding_reads_rows_of_the_table(fused):
+    assert rows_read(8, 4, [0, 3, 6], fused) == [0, 1, 2, 0, 1, 2, 3, 3]
+    assert rows_read(8, 3, [0, 4, 8], fused, max_seqlen=3) == [0, 1, 2, 2, 0, 1, 2, 2]
+    assert rows_read(4, 4, [0, 1, 4], fused, max_seqlen=100) == [0, 0, 1, 2]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("rank", "per_token", "restarted"),
+    [(0, [0, 3, 4, 7], [0, 3, 0, 3]), (1, [1, 2, 5, 6], [1, 2, 1, 2])],
+)
+def test_context_parallel_rows(as_rank, fused, rank, per_token, restarted):
+    as_rank(rank, 2)
+    assert rows_read(4, 8, [0, 4, 8], fused) == (per_token if RELEASE >= 15 else restarted)
+    assert rows_read(4, 4, [0, 4, 8], fused) == restarted
+
+
+class Unseen(TorchDispatchMode):
+    """Stands in for a device: offsets go unchecked, and reading a value back is an error."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default
+        return function(*args, **kwargs or {})
+
+
+@given(
+    chunks=st.lists(st.integers(0, 4), min_size=1, max_size=6).filter(any),
+    size=st.integers(1, 4),
+    rank=st.integers(0, 3),
+    extra_rows=st.integers(0, 1),
+    rule=st.sampled_from([True, False, None]),
+)
+def test_rows_follow_the_dealing_of_chunks(chunks, size, rank, extra_rows, rule):
+    cu, rank = [0, *accumulate(2 * size * chunk for chunk in chunks)], rank % size
+    x = torch.empty(cu[-1] // size, 1, 2)
+    expected = reference.packed_rows(cu, not extra_rows if rule is None else rule, size, rank)
+    call = torch.tensor(cu), x, cu[-1] + extra_rows
+    checked = packed_rows(*call, per_token=rule, cp_size=size, cp_rank=rank)
+    with Unseen():
+        unchecked = packed_rows(*call, per_token=rule, cp_size=size, cp_rank=rank)
+    for rows in (checked, unchecked):
+        assert (list(range(len(x))) if rows is None else rows.tolist()) == expected
+
+
+@given(
+    cu=st.lists(st.integers(-20, 20) | st.integers(-(2**63), 2**63 - 1), min_size=2, max_size=6),
+    size=st.integers(1, 3),
+    rule=st.sampled_from([True, False, None]),
+)
+def test_malformed_offsets_on_a_device_stay_within_the_table(cu, size, rule):
+    with Unseen():
+        rows = packed_rows(torch.tensor(cu), torch.empty(9, 1, 2), 5, per_token=rule, cp_size=size)
+    assert len(rows) == 9 and rows.min() >= 0 and rows.max() < 5
+
+
+@pytest.mark.parametrize(
+    ("cu", "rows", "message"),
+    [
+        (torch.tensor([0, 5, 3, 8]), 8, "never decrease"),
+        (torch.tensor([2, 8]), 8, "start at 0"),
+        (torch.tensor([0, -3, 8]), 8, "never decrease"),
+        (torch.tensor([0, 3, 800]), 8, "end at or before 8"),
+        (torch.tensor([0, 2, 8]), 5, "freqs has 5 rows.*needs 6"),
+        (torch.tensor([0, 2, 8]), 0, "freqs has 0 rows"),
+        (torch.tensor([0.0, 8]), 8, "cu_seqlens has dtype torch.float32"),
+        (torch.tensor([[0, 8]]), 8, r"cu_seqlens has shape \[1, 2\]"),
+        (torch.tensor([0]), 8, r"cu_seqlens has shape \[1\]"),
+        (torch.tensor([0, 8], device="meta"), 8, "cu_seqlens is on device meta"),
+        ((0, 8), 8, "cu_seqlens is a tuple"),
+    ],
+)
+def test_malformed_offsets_are_named(cu, rows, message):
+    with pytest.raises(ParametersInvalid, match=message):
+        rows_read(8, rows, cu, True)
+
+
+def test_lengths_must_split_evenly_over_ranks(as_rank):
+    as_rank(0, 2)
+    with pytest.raises(ParametersInvalid, match="multiples of 4"):
+        rows_read(4, 8, torch.tensor([0, 2, 8]), True)
+
+
+def test_packed_input_needs_its_own_shapes():
+    x, freqs = torch.ones(8, 1, 2, 4, device=DEVICE), torch.ones(8, 2, 1, 4, device=DEVICE)
+    with pytest.raises(ParametersInvalid, match=r"t has shape .* \[tokens, heads, head size\]"):
+        apply(x, freqs[:, :1], True, cu=[0, 8])
+    with pytest.raises(ParametersInvalid, match=r"freqs has shape .* \[rows, 1, 1, width\]"):
+        apply(x[:, 0], freqs, True, cu=[0, 8])

@@ -1,0 +1,135 @@
+"""`mindspeed-rope pretrain` and scripts/pretrain_gpt.py, through Megatron's real trainer."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.pretrain.trainer_jobs import PRETRAIN, ROOT, SCRIPT, TINY, launch
+
+PRESETS = sorted((ROOT / "configs").glob("*.yaml"))
+
+
+def test_default_run_learns_quietly_and_leaves_no_files(tmp_path):
+    job = launch(SCRIPT, cwd=tmp_path)
+
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 100 iterations", job.out).groups())
+    assert (first, last) == pytest.approx((job.losses[0], job.losses[-1]), abs=1e-6)
+    assert last < 0.7 * first
+    assert job.calls == {"numba": 100 * 2 * 2 * 2}  # Steps, layers, q and k, both directions.
+    lines = job.out.splitlines()
+    assert lines[0].startswith("mindspeed-rope: portable mode: CPU")
+    assert all("lm loss:" in line for line in lines[1:-2])
+    assert len(lines) == 14
+    assert job.err == ""
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
+def test_preset_trains_like_stock_unfused_rope(preset):
+    flags = ["--preset", preset, "--train-iters", 5, "--micro-batch-size", 2]
+    fused = launch(*PRETRAIN, *flags)
+    stock = launch(*PRETRAIN, *flags, "--no-rope-fusion")
+
+    assert fused.calls == {"numba": 5 * 2 * 2 * 2}
+    assert stock.calls == {}
+    assert fused.losses[-1] < fused.losses[0] - 0.3
+    assert fused.losses == pytest.approx(stock.losses, abs=1e-4)
+
+
+def test_eager_rounding_gives_stock_bits_in_bf16():
+    flags = [*PRETRAIN, *TINY, "--bf16", "--train-iters", 8]
+    stock = launch(*flags, "--no-rope-fusion")
+    eager = launch(*flags, "--rope-rounding", "eager")
+    once = launch(*flags)
+
+    assert set(eager.calls) == {"numba"}
+    assert eager.losses == stock.losses
+    assert all(weight.equal(stock.weights[name]) for name, weight in eager.weights.items())
+    assert not all(weight.equal(stock.weights[name]) for name, weight in once.weights.items())
+
+
+def test_own_text_is_what_is_learned(tmp_path):
+    text = tmp_path / "mantra.txt"
+    text.write_text("ом мани\n\n" * 20, encoding="utf-8")
+    job = launch(*PRETRAIN, *TINY, "--text", text, "--train-iters=30", "--eval-iters=1")
+
+    assert job.losses[-1] < 2  # Prose stays near 3 for a model this young.
+    assert "validation loss at iteration 30" in job.out
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_megatron_dataset_needs_its_vocabulary(tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(str(tmp_path / "ids.bin"), np.uint16)
+    builder.add_document([300, 301] * 200, [400])
+    builder.finalize(str(tmp_path / "ids.idx"))
+    flags = [*PRETRAIN, *TINY, "--data-path", tmp_path / "ids"]
+
+    assert "token 301, outside the vocabulary of 257" in launch(*flags, status=2).err
+    job = launch(*flags, "--vocab-size", 302)
+    assert job.losses[-1] < job.losses[0] - 0.5
+
+
+def test_verbose_mock_data_counted_in_samples():
+    flags = ["--mock-data", "--verbose", "--train-samples", 12, "--global-batch-size", 6]
+    job = launch(*PRETRAIN, *TINY[:-2], *flags)
+
+    assert len(job.losses) == 2
+    assert len(job.out.splitlines()) > 500
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--seq_length 8", "unknown flag --seq_length; did you mean --seq-length?"),
+        ("--num-attention-heads 5", "hidden_size % args.num_attention_heads"),
+        ("--transformer-impl transformer_engine", "Transformer Engine, which is not installed"),
+        ("--use-fused-rotary-pos-emb --position-embedding-type none", "needs a rotary one"),
+        ("--save /dev/null/checkpoints", "cannot write to --save /dev/null/checkpoints"),
+        ("--vocab-size 100", "needs --vocab-size 257"),
+        ("--split 100000,1,0", "paragraphs for validation"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, message):
+    job = launch(SCRIPT, *TINY, *flags.split(), status=2)
+
+    assert message in job.err
+    assert len(job.err.splitlines()) == 1
+    assert job.losses == []
+
+
+def _fail_in_the_optimizer():
+    from megatron.training import training
+
+    def fail(*args, **kwargs):
+        print("the clue")
+        raise RuntimeError("the fault")
+
+    training.get_optimizer_param_scheduler = fail
+
+
+def test_a_crash_shows_its_traceback_and_the_hidden_output():
+    job = launch(*PRETRAIN, *TINY, setup=_fail_in_the_optimizer, status=1)
+
+    assert "RuntimeError: the fault" in job.err
+    assert "the clue" in job.err
+    assert "RoPE calls" not in job.out
+
+
+def _age_the_trainer():
+    from megatron.training import global_vars
+
+    del global_vars.set_run_config
+
+
+def test_another_release_is_pointed_to_run():
+    job = launch(*PRETRAIN, setup=_age_the_trainer, status=2)
+    assert "mindspeed-rope run" in job.err
+
+
+def test_help_lists_megatron_flags_and_ours():
+    out = launch(*PRETRAIN, "--help-megatron").out
+    assert "--tensor-model-parallel-size" in out
+    assert "--rope-backend" in out
