@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 
 from ..patching import PatchManager
-from . import config, flags, mla, options, qkv, releases, rope, yarn
+from . import config, flags, mla, options, qkv, releases, rope, tables, yarn
 
 
 @functools.cache
 def manager() -> PatchManager:
     """Every patch, declared once."""
     patches = PatchManager(releases.describe)
-    for part in (config, rope, mla, qkv, yarn, flags):
+    for part in (config, rope, mla, qkv, tables, yarn, flags):
         part.register(patches)
     return patches
 
@@ -20,8 +20,9 @@ def manager() -> PatchManager:
 def patch_all(
     *,
     use_fused_rotary_pos_emb: bool = False,
-    backend: str = "auto",
-    rounding: str = "once",
+    backend: str | None = None,
+    rounding: str | None = None,
+    scope: str = "layer",
     use_fused_mla_rope: bool = False,
     rope_scaling_type: str | None = None,
     yarn_scaling_factor: float = 1.0,
@@ -33,14 +34,16 @@ def patch_all(
 ) -> None:
     """Give Megatron fused RoPE. Call this before its arguments are parsed or a config is built.
 
-    Each keyword is the default of the command-line flag of that name (`--rope-backend` and
-    `--rope-rounding` for `backend` and `rounding`). A second call replaces the keywords and patches
-    nothing twice. Raises `ParametersInvalid` for a bad value, and `PatchError` if the installed
-    Megatron lacks a target; nothing has changed then.
+    Each keyword is the default of the command-line flag of that name (`--rope-backend`,
+    `--rope-rounding` and `--rope-fusion-scope` for `backend`, `rounding` and `scope`). What
+    `configure` has set stays unless it is named here. A second call replaces the keywords and
+    patches nothing twice. Raises `ParametersInvalid` for a bad value, and `PatchError` if the
+    installed Megatron lacks a target; nothing has changed then.
     """
-    keywords = options.Options(**locals())
+    named = {name: value for name, value in locals().items() if value is not None}
+    keywords = options.Options(**named)
     manager().apply()
-    options.state.set_keywords(keywords)
+    options.state.set_keywords(keywords, named)
 
 
 def unpatch_all() -> None:

@@ -24,8 +24,6 @@ def register(patches: PatchManager) -> None:
         wrap = functools.partial(_wrap_hook, known=known, ours=ours)
         target = f"{releases.MLA_HOOKS}:fused_apply_mla_rope_for_{name}"
         patches.register(target, wrap, "serve --use-fused-mla-rope", optional=True)
-    target = f"{releases.YARN}:YarnRotaryEmbedding.get_cached_cos_sin"
-    patches.register(target, _wrap_cached_tables, "give each rank its own rows", optional=True)
 
 
 def check_config(config: Any) -> None:
@@ -121,17 +119,3 @@ def _turn(
         )
     check_table("cos", cos, x, packed=cu_seqlens is not None)
     return (cos, sin), Rotation(bool(call["rotary_interleaved"]), mla_order=True), rows
-
-
-def _wrap_cached_tables(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Stock cuts a longer cached table short, which under context parallelism is other rows."""
-
-    @functools.wraps(stock)
-    def get_cached_cos_sin(embedding: Any, seq_len: int, *args: Any, **kwargs: Any) -> Any:
-        cached = getattr(embedding, "max_seq_len_cached", 0)
-        ours = state.options.use_fused_mla_rope
-        if ours and seq_len < cached and embedding.cos_cached.shape[0] < cached:
-            embedding.max_seq_len_cached = 0
-        return stock(embedding, seq_len, *args, **kwargs)
-
-    return get_cached_cos_sin

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ParametersInvalid
 from ..ops.settings import BACKENDS, ROUNDINGS, check_choice, configure
+
+SCOPES = ("layer", "rotation")
 
 
 def _option(default: Any, help: str, *, dest: str | None = None, **parser: Any) -> Any:
@@ -28,6 +31,12 @@ class Options:
         "once: compute in fp32 and round the result. eager: give unfused Megatron's exact bits.",
         dest="rope_rounding",
         choices=ROUNDINGS,
+    )
+    scope: str = _option(
+        "layer",
+        "layer: fuse all between a layer's projections and its attention. rotation: RoPE alone.",
+        dest="rope_fusion_scope",
+        choices=SCOPES,
     )
     use_fused_mla_rope: bool = _option(
         False, "Fuse MLA's RoPE with its splits and concatenations.", action="store_true"
@@ -51,6 +60,7 @@ class Options:
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, BACKENDS)
         check_choice("rounding", self.rounding, ROUNDINGS)
+        check_choice("scope", self.scope, SCOPES)
         if self.rope_scaling_type is None:
             for name in _YARN_NUMBERS:
                 if getattr(self, name) != getattr(Options, name):
@@ -95,18 +105,18 @@ class _State:
         self.keywords = self.options = Options()
         self._flags: dict[str, Any] = {}
 
-    def set_keywords(self, keywords: Options) -> None:
-        self._adopt(dataclasses.replace(keywords, **self._flags))
+    def set_keywords(self, keywords: Options, named: Collection[str] = ()) -> None:
+        self._adopt(dataclasses.replace(keywords, **self._flags), named)
         self.keywords = keywords
 
     def set_flags(self, parsed: Options) -> None:
         self._flags = {k: v for k, v in vars(parsed).items() if v != getattr(self.keywords, k)}
         self._adopt(parsed)
 
-    def _adopt(self, options: Options) -> None:
-        """A setting that these options leave as it was stays as `configure` last put it."""
+    def _adopt(self, options: Options, named: Collection[str] = ()) -> None:
+        """A setting that is neither `named` nor changed stays as `configure` last put it."""
         for name in ("backend", "rounding"):
-            if getattr(options, name) != getattr(self.options, name):
+            if name in named or getattr(options, name) != getattr(self.options, name):
                 configure(**{name: getattr(options, name)})
         self.options = options
 

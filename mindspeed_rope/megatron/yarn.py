@@ -62,6 +62,11 @@ def amplitude(options: Options) -> float:
     return (1 + options.rope_scaling_mscale * log) / (1 + options.rope_scaling_mscale_all_dim * log)
 
 
+def config_scale(config: Any, mscale: float = 1.0) -> float:
+    """The factor of cos and sin for a call that `config`'s model makes with `mscale`."""
+    return table_scale(mscale)
+
+
 def table_scale(mscale: float) -> float:
     """The scale of a call whose caller asks for `mscale`. Applying this twice changes nothing."""
     if not state.options.rope_scaling_type:
