@@ -3,55 +3,82 @@
 from __future__ import annotations
 
 import importlib
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 import torch
 
 from mindspeed_rope.megatron.releases import describe
 from mindspeed_rope.patching import PatchManager
-from mindspeed_rope.portable import attention, cpu, eager, non_cuda, optimizer, trainer
+from mindspeed_rope.portable import (
+    adaptors,
+    ascend,
+    attention,
+    cpu,
+    eager,
+    non_cuda,
+    optimizer,
+    trainer,
+)
 
 
 def switch_on(undo: ExitStack) -> list[str]:
     """Apply the patches that this host needs and name each part. Closing `undo` removes them."""
+    if adaptor := adaptors.loaded():
+        with _applied(undo) as patches:
+            trainer.register(patches, {})
+        return [f"left to {adaptor}"]
     device = _device_type()
-    parts = []
-    if device == "npu":
-        # It acts on import, and comes before Megatron, which binds parts of torch.cuda by name.
-        importlib.import_module("torch_npu.contrib.transfer_to_npu")
-        parts.append("Ascend NPU and HCCL in place of CUDA and NCCL")
+    if device != "npu":
+        return _patch_megatron(undo, device)
+    with _applied(undo) as patches:
+        ascend.redirect_torch(patches)
+    with ascend.hiding_apex():
+        return _patch_megatron(undo, device)
+
+
+def _patch_megatron(undo: ExitStack, device: str) -> list[str]:
     importlib.import_module("megatron.core")
-    patches = PatchManager(describe)
+    parts = []
     defaults: dict[str, object] = {}
-
-    if device == "cpu":
-        cpu.register(patches)
-        defaults["distributed_backend"] = "gloo"
-        parts.append("CPU and gloo in place of CUDA and NCCL")
-    if device != "cuda" or not _installed("transformer_engine"):
-        attention.register(patches)
-        optimizer.register(patches)
-        defaults.update(
-            transformer_impl="local", no_persist_layer_norm=True, masked_softmax_fusion=False
-        )
-        parts.append("local layers in place of Transformer Engine")
-    if device != "cuda" or not _installed("fused_weight_gradient_mlp_cuda"):
-        defaults["gradient_accumulation_fusion"] = False
-        parts.append("unfused gradient accumulation")
-    trainer.register(patches, defaults)
-    if device != "cuda":
-        non_cuda.register(patches, device)
-    patches.apply()
-    undo.callback(patches.undo)
-
+    with _applied(undo) as patches:
+        if device == "cpu":
+            cpu.register(patches)
+            defaults["distributed_backend"] = "gloo"
+            parts.append("CPU and gloo in place of CUDA and NCCL")
+        elif device == "npu":
+            ascend.register(patches)
+            parts.append("Ascend NPU and HCCL in place of CUDA and NCCL")
+        # On Ascend, TransformerEngineNPU goes by the same name.
+        local = device == "cpu" or not _installed("transformer_engine")
+        if local:
+            attention.register(patches)
+            optimizer.register(patches)
+            defaults["transformer_impl"] = "local"
+            parts.append("local layers in place of Transformer Engine")
+        if local or device == "npu":
+            defaults.update(no_persist_layer_norm=True, masked_softmax_fusion=False)
+        if device != "cuda" or not _installed("fused_weight_gradient_mlp_cuda"):
+            defaults["gradient_accumulation_fusion"] = False
+            parts.append("unfused gradient accumulation")
+        trainer.register(patches, defaults)
+        if device != "cuda":
+            non_cuda.register(patches, device)
     if device != "cuda":
         # Apart from the rest, because applying those imports more of Megatron.
-        helpers = PatchManager(describe)
-        eager.register(helpers)
-        helpers.apply()
-        undo.callback(helpers.undo)
+        with _applied(undo) as patches:
+            eager.register(patches)
     return parts
+
+
+@contextmanager
+def _applied(undo: ExitStack) -> Iterator[PatchManager]:
+    """Apply the patches that the block declares, until `undo` is closed."""
+    patches = PatchManager(describe)
+    yield patches
+    patches.apply()
+    undo.callback(patches.undo)
 
 
 def _device_type() -> str:

@@ -11,7 +11,7 @@ import torch
 from mindspeed_rope.patching import PatchManager
 
 # Megatron only asks whether the architecture is Blackwell (10) or older.
-_ARCHITECTURE = 8
+ARCHITECTURE = 8
 
 
 def register(patches: PatchManager, device: str) -> None:
@@ -28,7 +28,7 @@ def register(patches: PatchManager, device: str) -> None:
     )
     patches.register(
         "megatron.training.utils:get_device_arch_version",
-        lambda _: lambda: _ARCHITECTURE,
+        lambda _: lambda: ARCHITECTURE,
         "it reads the CUDA compute capability",
         optional=True,
     )

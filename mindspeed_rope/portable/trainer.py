@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 from mindspeed_rope.patching import PatchManager
+from mindspeed_rope.portable import adaptors
 
 
 def register(patches: PatchManager, defaults: Mapping[str, object]) -> None:
@@ -37,7 +38,8 @@ def _with_defaults(
     def parse(extra_args_provider: Any = None, *args: Any, **kwargs: Any) -> Namespace:
         # As parser defaults they lose to any typed flag, and to the script's own defaults.
         def provider(parser: ArgumentParser) -> ArgumentParser:
-            parser.set_defaults(**defaults)
+            if not adaptors.loaded():  # One that came after `enable()` has what these do without.
+                parser.set_defaults(**defaults)
             return extra_args_provider(parser) if extra_args_provider else parser
 
         parsed = parse_args(provider, *args, **kwargs)

@@ -6,18 +6,22 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import mindspeed_rope
 from mindspeed_rope import portable
 from mindspeed_rope.megatron.releases import describe
 from mindspeed_rope.patching import PatchManager
+from mindspeed_rope.portable import adaptors
 
 
 @contextlib.contextmanager
-def launched(flags: set[str]) -> Iterator[None]:
-    """Run a job whose command line has the flags named in `flags`."""
+def launched(flags: set[str], script: Path | None = None) -> Iterator[None]:
+    """Run a job whose command line has the flags named in `flags`, and is `script`'s if given."""
     _prepare_environment(flags)
+    if script:
+        adaptors.import_those_of(script)
     if (parts := portable.enable()) and _speaks():
         print(f"mindspeed-rope: portable mode: {'; '.join(parts)}", flush=True)
 

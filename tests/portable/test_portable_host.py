@@ -120,19 +120,6 @@ def torch_npu(cpu_only, monkeypatch, tmp_path):
     sys.modules["torch_npu"] = None
 
 
-def test_an_npu_is_reached_through_transfer_to_npu(torch_npu, monkeypatch):
-    torch_npu.write_text("class npu:\n    is_available = lambda: True\n")
-    monkeypatch.setattr(torch.Tensor, "type", lambda self: "torch.npu.FloatTensor")
-    zeros = torch.zeros
-
-    assert "HCCL" in portable.enable()[0]
-    assert "torch_npu.contrib.transfer_to_npu" in sys.modules
-    assert default_flags(monkeypatch) == ("nccl", "local", False)  # It turns nccl into hccl.
-    assert torch.zeros is zeros
-    assert torch.zeros(1).type() == "torch.cuda.FloatTensor"
-    portable.disable()
-
-
 @pytest.mark.parametrize(
     "source", ["class npu:\n    is_available = lambda: False\n", "raise ImportError('libhccl.so')"]
 )

@@ -1,0 +1,1 @@
+"""Parts of torch_npu that act when they are imported."""
