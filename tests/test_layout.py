@@ -11,7 +11,8 @@ import mindspeed_rope
 ROOT = Path(mindspeed_rope.__file__).parent
 LAYERS = [
     *("__main__", "cli", "doctor", "bench", "pretrain", "samples", "portable", "__init__"),
-    *("megatron", "models", "compile", "patching", "ops", "backends", "runtime", "errors"),
+    *("megatron", "models", "compile", "patching", "import_hook"),
+    *("ops", "backends", "runtime", "errors"),
 ]
 
 
@@ -36,7 +37,7 @@ def test_imports_point_down_only():
                 assert LAYERS.index(layer) >= LAYERS.index(own), f"{path} imports {name}"
             if LAYERS.index(own) > LAYERS.index("megatron"):
                 assert "megatron" not in name.split(".")[:2], f"{path} imports {name}"
-            if own == "patching":
+            if own in ("patching", "import_hook") and "import_hook" not in name:
                 assert top in sys.stdlib_module_names, f"{path} imports {name}"
 
 

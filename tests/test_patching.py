@@ -100,6 +100,6 @@ def test_the_report_and_a_later_patch_by_someone_else(library):
     assert {line.state for line in patches.report()} == {"not applied"}
     patches.apply()
     library.function = theirs = tenfold(library.function)
-    assert [line.state for line in patches.report()] == ["replaced", "applied", "absent"]
+    assert [line.state for line in patches.report()] == ["wrapped", "applied", "absent"]
     patches.undo()
-    assert library.function is theirs
+    assert library.function is theirs and theirs() == 10

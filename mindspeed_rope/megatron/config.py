@@ -11,7 +11,7 @@ from . import mla, qkv, yarn
 from .options import state
 
 # A plain attribute, so that a pickled config needs nothing of ours.
-_ASKED = "rope_fusion_requested"
+ASKED = "rope_fusion_requested"
 
 
 def register(patches: PatchManager) -> None:
@@ -26,7 +26,7 @@ def fusion_wanted(config: Any) -> bool:
     return (
         config.apply_rope_fusion
         or state.options.use_fused_rotary_pos_emb
-        or getattr(config, _ASKED, False)
+        or getattr(config, ASKED, False)
     )
 
 
@@ -46,7 +46,7 @@ def _wrap_post_init(stock: Callable[..., None]) -> Callable[..., None]:
             config.apply_rope_fusion = True
         elif asked and _flag_leads_elsewhere(config):
             config.apply_rope_fusion = False
-            setattr(config, _ASKED, True)
+            setattr(config, ASKED, True)
 
     return __post_init__
 

@@ -10,6 +10,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,12 @@ from typing import Any
 ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
 YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding"
 MLA_HOOKS = "megatron.core.fusions.fused_mla_yarn_rope_apply"  # From 0.13.
+# Where the functions of `rope_utils` are defined. 0.12 prefers apex's fused ones.
+FUSED_HOMES = (
+    "megatron.core.extensions.transformer_engine",
+    "apex.transformer.functional.fused_rope",
+)
+ROPE_HOMES = (ROPE_UTILS, *FUSED_HOMES)
 
 # The parameters that we understand, with the value that each has in a release without it.
 _SHARED = {"t": None, "freqs": None, "mscale": 1.0, "inverse": False}
@@ -54,6 +61,14 @@ class Signature:
         self._required = tuple(p.name for p in named if p.default is p.empty)
         names = frozenset(p.name for p in named)
         self._keywords = [names - {*self._positional[:n]} for n in range(len(self._positional) + 1)]
+
+    def default(self, name: str) -> Any:
+        return self._defaults[name]
+
+    def shared_prefix(self, ours: Callable[..., Any]) -> tuple[str, ...]:
+        """The leading parameters that `ours` has in the same places."""
+        pairs = zip(self._positional, inspect.signature(ours).parameters, strict=False)
+        return tuple(name for name, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
         """Every known parameter's value, or the name of an argument that we cannot honour."""
@@ -108,9 +123,14 @@ def packed_rule() -> Callable[[int, int | None], bool | None]:
     module = importlib.import_module(ROPE_UTILS)
     if "max_seqlen" in inspect.signature(module.apply_rotary_pos_emb).parameters:  # From 0.20.
         return lambda rows, max_seqlen: None if max_seqlen is None else rows > max_seqlen
-    helper = getattr(module, "_get_thd_freqs_on_this_cp_rank", None)
-    never = helper and "offset" not in inspect.signature(helper).parameters  # Before 0.15.
-    return lambda rows, max_seqlen: False if never else None
+    undecided = None if has_packed_order() else False
+    return lambda rows, max_seqlen: undecided
+
+
+def has_packed_order() -> bool:
+    """From 0.15, a packed call's table may have a row for each token of the batch."""
+    helper = getattr(importlib.import_module(ROPE_UTILS), "_get_thd_freqs_on_this_cp_rank", None)
+    return not helper or "offset" in inspect.signature(helper).parameters
 
 
 def name_mla_length(config: Any, length: int) -> None:

@@ -120,12 +120,11 @@ def test_a_missing_target_is_named_with_the_version_and_nothing_is_patched(monke
 
 @pytest.mark.parametrize("positional", [False, True])
 def test_an_argument_of_a_newer_megatron_is_never_ignored(monkeypatch, positional):
-    stock = rope_utils.apply_rotary_pos_emb
-
-    def newer(t, freqs, config, shift=0.0, cu_seqlens=None, mscale=1.0):
-        return stock(t, freqs + shift, config, cu_seqlens, mscale)
-
-    monkeypatch.setattr(rope_utils, "apply_rotary_pos_emb", newer)
+    newer = {"__name__": releases.ROPE_UTILS, "older": rope_utils.apply_rotary_pos_emb}
+    source = """def apply_rotary_pos_emb(t, freqs, config, shift=0.0, cu_seqlens=None, mscale=1.0):
+        return older(t, freqs + shift, config, cu_seqlens, mscale)"""
+    exec(source, newer)
+    monkeypatch.setattr(rope_utils, "apply_rotary_pos_emb", newer["apply_rotary_pos_emb"])
     releases.warn_unknown.cache_clear()
     mindspeed_rope.patch_all(use_fused_rotary_pos_emb=True)
     config, apply = samples.config(apply_rope_fusion=True), rope_utils.apply_rotary_pos_emb
