@@ -5,10 +5,9 @@ Importing this package patches nothing, and loads neither Megatron nor a kernel 
 
 from .errors import ParametersInvalid
 from .megatron import patch_all, unpatch_all
-from .ops.dispatch import call_counts
-from .ops.norm import layernorm_scale_shift
-from .ops.settings import configure
-from .ops.standalone import rotary_mul, rotary_mul_backward, rotary_position_embedding
+from .ops.rope.standalone import rotary_mul, rotary_mul_backward, rotary_position_embedding
+from .runtime.execution import call_counts
+from .runtime.settings import configure
 
 __all__ = [
     "ParametersInvalid",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import mindspeed_rope
-from mindspeed_rope import backends
+from mindspeed_rope.runtime import backends
 
 
 class Target(NamedTuple):

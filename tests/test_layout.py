@@ -12,7 +12,7 @@ ROOT = Path(mindspeed_rope.__file__).parent
 LAYERS = [
     *("__main__", "cli", "doctor", "bench", "pretrain", "samples", "portable", "__init__"),
     *("megatron", "models", "compile", "patching", "import_hook"),
-    *("ops", "backends", "runtime", "errors"),
+    *("backends", "ops", "runtime", "errors"),
 ]
 
 
@@ -44,5 +44,5 @@ def test_imports_point_down_only():
 def test_importing_loads_no_megatron_and_no_kernel_library():
     code = "import sys, mindspeed_rope; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "mindspeed_rope.ops.rotation" in loaded
+    assert "mindspeed_rope.ops.rope.api" in loaded
     assert not {"megatron", "numba", "triton", "apex", "torch._inductor"} & set(loaded)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ParametersInvalid
-from ..ops.settings import BACKENDS, ROUNDINGS, check_choice, configure
+from ..runtime.settings import BACKENDS, ROUNDINGS, check_choice, configure
 
 SCOPES = ("layer", "rotation")
 

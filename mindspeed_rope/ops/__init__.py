@@ -1,1 +1,1 @@
-"""The operations: their checks, autograd, registered operators and choice of back end."""
+"""The operations: their public functions, specs and torch references."""

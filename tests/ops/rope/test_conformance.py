@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_rope
-from mindspeed_rope.backends.call import Rotation
-from mindspeed_rope.ops.rotation import rotate
+from mindspeed_rope.ops.rope import Rotation, rotate
 from tests import reference
 from tests.reference import DTYPES, ORDERS, assert_rounded, assert_same_bits
 from tests.targets import counting

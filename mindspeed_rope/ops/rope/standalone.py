@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from ..backends import formula
-from ..backends.call import Call, Rotation
-from ..errors import ParametersInvalid
-from .checks import check_float, check_table
-from .rotation import rotate, rotation_grads
-from .settings import check_choice
+from ...errors import ParametersInvalid
+from ...runtime import settings
+from ...runtime.settings import check_choice
+from ..checks import check_broadcast, check_float
+from .api import rotate
+from .describe import MAX_AXES
+from .operations import NO_PARAMETERS, table_grads
+from .reference import quarter_turn
+from .spec import Options, Rotation
 
 _ROTATIONS = (Rotation(interleaved=False), Rotation(interleaved=True))
 
@@ -39,7 +43,10 @@ def rotary_position_embedding(
         raise ParametersInvalid(f"x has shape {list(x.shape)}; it must have 3 or 4 axes")
     tables = _along_sequence("cos", cos, x, head_first), _along_sequence("sin", sin, x, head_first)
     _check(x, *tables)
-    return rotate(x, tables, rotation) if fused else formula.rotate(Call(x, tables, None, rotation))
+    if fused:
+        return rotate(x, tables, rotation)
+    wide, cos, sin = (t.to(torch.promote_types(x.dtype, torch.float32)) for t in (x, *tables))
+    return (wide * cos + quarter_turn(wide, rotation.interleaved) * sin).to(x.dtype).contiguous()
 
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
@@ -65,9 +72,21 @@ def rotary_mul_backward(
     check_float("grad", grad, x)
     if grad.shape != x.shape:
         raise ParametersInvalid(f"grad has shape {list(grad.shape)}; it must be {list(x.shape)}")
-    dx, dcos, dsin = rotation_grads(grad.to(x.dtype), x, cos, sin, rotation, (True, True))
-    assert dcos is not None and dsin is not None
-    return dx, dcos, dsin
+    grad, backend = grad.to(x.dtype), settings.current().backend
+    if x.dim() > MAX_AXES:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        factors = x.to(wide), quarter_turn(x.to(wide), rotation.interleaved)
+        dcos, dsin = (
+            (grad * factor).sum_to_size(table.shape).to(table.dtype)
+            for factor, table in zip(factors, (cos, sin), strict=True)
+        )
+    else:
+        tensors = (x, None, None, cos, sin, None, *NO_PARAMETERS, grad, None, None, None)
+        dcos, dsin = table_grads(Options(rotation), backend, tensors, True, True)
+    # The transpose is the rotation by the partner's entry of sin, negated.
+    pairs = sin.unflatten(-1, (-1, 2) if rotation.interleaved else (2, -1))
+    partner = pairs.flip(-1 if rotation.interleaved else -2).flatten(-2)
+    return rotate(grad, (cos, -partner), rotation), dcos, dsin
 
 
 def _rotation(name: str, mode: str, modes: tuple[str, str]) -> Rotation:
@@ -85,7 +104,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
             raise ParametersInvalid(
                 f"{name} has width {table.shape[-1]}; it must be x's head size, {x.shape[-1]}"
             )
-        check_table(name, table, x)
+        check_broadcast(name, table.shape, x.shape)
 
 
 def _along_sequence(name: str, table: Tensor, x: Tensor, head_first: bool) -> Tensor:

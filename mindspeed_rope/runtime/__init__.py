@@ -1,0 +1,1 @@
+"""What every operation shares: settings, plans, autograd and the registered operators."""

@@ -1,0 +1,60 @@
+"""Every private name of torch that the operations use, with a stand-by for when it is missing.
+
+Most are asked on every call, so they are bound to torch's C functions with no Python in between.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+"""How many dispatch modes are active. Assuming one sends calls through the public operators."""
+
+transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+"""Whether torch.func is at work. Its tensors also give themselves away by having no storage."""
+
+jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
+"""-1 outside forward-mode differentiation. Otherwise the caller looks for tangents."""
+
+below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", None)
+"""A context in which an operator skips its autograd kernel, or None."""
+
+graph_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+"""The running backward pass, or -1."""
+
+next_node_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", int)
+"""Autograd numbers the nodes that a thread creates; this is the next one's number."""
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    try:
+        return torch._C._current_autograd_node()._sequence_nr()  # type: ignore[attr-defined]
+    except AttributeError:
+        return None
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python part, which serves torch.func alone."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether a subclass, such as DTensor, computes its own way. Tracers' tensors do not count."""
+    kind = type(tensor)
+    if kind.__module__.startswith("torch._subclasses"):
+        return False
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def version(tensor: Tensor) -> int | None:
+    """A number that every in-place change raises, or None if the tensor keeps none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
