@@ -82,16 +82,19 @@ def _wrap_dispatcher(stock: Function) -> Function:
         # This is config.fusion_wanted, without the cost of a call.
         asked = config.apply_rope_fusion or state.options.use_fused_rotary_pos_emb
         if not (asked or getattr(config, ASKED, False)):
-            return stock(*args, **kwargs)
+            with yarn.scope(config):
+                return stock(*args, **kwargs)
         if 0 < len(args) <= most and keywords.issuperset(kwargs):
             t, found = args[0], resolve(*args, **kwargs)
         else:
             call = signature.read(args, kwargs)
             if isinstance(call, str):
-                return _unfused(stock, call, args, kwargs)
+                with yarn.scope(config):
+                    return _unfused(stock, call, args, kwargs)
             t, found = call["t"], resolve(**{name: call[name] for name in releases.DISPATCHER})
         if found is None:
-            return _through_others(stock, args, kwargs)
+            with yarn.scope(config):
+                return _through_others(stock, args, kwargs)
         if found[2] is not None and t.dim() not in (2, 3):
             raise ParametersInvalid(
                 f"t has shape {list(t.shape)}; with cu_seqlens it must be "
@@ -107,7 +110,7 @@ def _wrap_bshd(stock: Function) -> Function:
 
     @functools.wraps(stock)
     def _apply_rotary_pos_emb_bshd(*args: Any, **kwargs: Any) -> Tensor:
-        if state.options.rope_scaling_type:
+        if yarn.scales_direct_calls():
             args, kwargs = signature.replace(args, kwargs, "mscale", yarn.table_scale)
         wanted = _thread.fusing
         if wanted is None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ParametersInvalid
 from ..ops.settings import BACKENDS, ROUNDINGS, check_choice, configure
+
+logger = logging.getLogger("mindspeed_rope")
 
 SCOPES = ("layer", "rotation")
 
@@ -41,7 +45,12 @@ class Options:
     use_fused_mla_rope: bool = _option(
         False, "Fuse MLA's RoPE with its splits and concatenations.", action="store_true"
     )
-    rope_scaling_type: str | None = _option(None, "Stretch RoPE with YaRN.", choices=("yarn",))
+    rope_scaling_type: str | None = _option(
+        None,
+        "yarn: stretch RoPE with YaRN. llama3: --use-rope-scaling. none: drop a checkpoint's YaRN.",
+        choices=("yarn", "llama3", "none", "longrope", "plm"),  # The last two get a better error.
+        metavar="{yarn,llama3,none}",
+    )
     yarn_scaling_factor: float = _option(1.0, "YaRN: new over original length.", type=float)
     rope_scaling_beta_fast: float = _option(
         32, "YaRN: pairs with more turns in the original length are kept.", type=float
@@ -98,20 +107,43 @@ def flag(name: str) -> str:
     return "--" + DESTS.get(name, name).replace("_", "-")
 
 
+def say(line: str) -> None:
+    """Tell the user something about this job's flags: once, and on the first rank."""
+    if line not in state.said and os.environ.get("RANK", "0") == "0":
+        state.said.add(line)
+        logger.warning("mindspeed-rope: %s", line)
+
+
 class _State:
-    """The options in force: the keywords, overlaid with the flags that differ from them."""
+    """The options in force: the keywords, overlaid with the flags that were typed or differ."""
 
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self.keywords = self.options = Options()
         self._flags: dict[str, Any] = {}
+        self.typed: dict[str, Any] = {}
+        """The RoPE flags on the command line that this model should read, by argument name."""
+        self.checkpoint_yarn: tuple[Any, ...] | None = None
+        """The YaRN of the checkpoint that the flags were compared with."""
+        self.said: set[str] = set()
 
     def set_keywords(self, keywords: Options, named: Collection[str] = ()) -> None:
         self._adopt(dataclasses.replace(keywords, **self._flags), named)
         self.keywords = keywords
 
-    def set_flags(self, parsed: Options) -> None:
-        self._flags = {k: v for k, v in vars(parsed).items() if v != getattr(self.keywords, k)}
-        self._adopt(parsed)
+    def set_flags(self, parsed: Options, typed: dict[str, Any]) -> None:
+        named = {name for name, dest in DESTS.items() if dest in typed}
+        if "rope_scaling_type" in named and not parsed.rope_scaling_type:
+            named.update(YARN_OPTIONS)
+        self._flags = {
+            name: value
+            for name, value in vars(parsed).items()
+            if name in named or value != getattr(self.keywords, name)
+        }
+        self.typed = typed
+        self._adopt(parsed, named)
 
     def _adopt(self, options: Options, named: Collection[str] = ()) -> None:
         """A setting that is neither `named` nor changed stays as `configure` last put it."""
@@ -121,8 +153,7 @@ class _State:
         self.options = options
 
     def clear(self) -> None:
-        self.keywords = self.options = Options()
-        self._flags = {}
+        self._reset()
         configure(backend=Options.backend, rounding=Options.rounding)
 
 

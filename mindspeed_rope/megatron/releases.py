@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
+EMBEDDINGS = "megatron.core.models.common.embeddings.rotary_pos_embedding"
 YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding"
 MLA_HOOKS = "megatron.core.fusions.fused_mla_yarn_rope_apply"  # From 0.13.
 # Where the functions of `rope_utils` are defined. 0.12 prefers apex's fused ones.
@@ -139,6 +140,13 @@ def name_mla_length(config: Any, length: int) -> None:
         config.max_position_embeddings = length
 
 
+def default_mla_length(args: Any) -> int:
+    """YaRN's original length in MLA, for arguments that do not name it."""
+    config = importlib.import_module("megatron.core.transformer.transformer_config")
+    newer = getattr(config.MLATransformerConfig, "original_max_position_embeddings", None)
+    return newer or args.max_position_embeddings
+
+
 def yarn_enters_device() -> bool:
     """From 0.15, YaRN is built under `torch.device(...)` and honours `use_cpu_initialization`.
 
@@ -159,3 +167,8 @@ def describe() -> str:
         return f"megatron-core {importlib.import_module('megatron.core.package_info').__version__}"
     except ImportError:
         return "megatron-core (which does not import)"
+
+
+def is_megatrons(function_or_class: Any) -> bool:
+    """Whether Megatron defines this, rather than a package that replaced or extends it."""
+    return getattr(function_or_class, "__module__", "").startswith("megatron.core.")

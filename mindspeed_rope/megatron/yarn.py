@@ -1,229 +1,258 @@
-"""`--rope-scaling-type yarn`: YaRN's frequencies and scale, on every release.
+"""YaRN as part of a model: the flags fill a config's fields, and all else reads those fields.
 
-MLA and the `yarn` position type have YaRN of their own, whose fields we fill. For plain and
-multimodal RoPE we stretch the embedding's frequencies and scale the tables ourselves.
+MLA has YaRN of its own, so its fields are enough. Any other config gets Megatron's `yarn_*` fields
+and a marker, on which its embeddings stretch their frequencies and its calls get the scale.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import inspect
+import importlib
 import math
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import ParametersInvalid
 from ..patching import PatchManager
-from . import releases
-from .options import YARN_OPTIONS, Options, flag, state
+from . import owners, releases
+from .options import Options, flag, state
 
-_EMBEDDINGS = "megatron.core.models.common.embeddings"
-_VISION = "megatron.core.models.vision.vit_model"
-_STRETCHED = "stretched_by_yarn"
+# Plain attributes, so that a pickled config needs nothing of ours.
+_MARKER = "yarn_stretches_rope"
+_GIVEN = "_yarn_fields_given"  # Only while an MLA config's constructor runs.
+ROUNDS = "yarn_correction_range_round_to_int"
 
-# Megatron's names for each option: in MLA's config and arguments, in other models', and in
-# YarnRotaryEmbedding.
-_NAMES = {
-    "yarn_scaling_factor": (
-        "rotary_scaling_factor",
-        "yarn_rotary_scaling_factor",
-        "scaling_factor",
+
+class Names(NamedTuple):
+    """What Megatron calls one of our options."""
+
+    mla: str
+    other: str
+    embedding: str
+
+
+NAMES = {
+    "yarn_scaling_factor": Names(
+        "rotary_scaling_factor", "yarn_rotary_scaling_factor", "scaling_factor"
     ),
-    "rope_scaling_beta_fast": ("beta_fast", "yarn_beta_fast", "beta_fast"),
-    "rope_scaling_beta_slow": ("beta_slow", "yarn_beta_slow", "beta_slow"),
-    "rope_scaling_mscale": ("mscale", "yarn_mscale", "mscale"),
-    "rope_scaling_mscale_all_dim": ("mscale_all_dim", "yarn_mscale_all_dim", "mscale_all_dim"),
-    "rope_scaling_original_max_position_embeddings": (
+    "rope_scaling_original_max_position_embeddings": Names(
         "original_max_position_embeddings",
         "yarn_original_max_position_embeddings",
         "original_max_position_embeddings",
     ),
+    "rope_scaling_beta_fast": Names("beta_fast", "yarn_beta_fast", "beta_fast"),
+    "rope_scaling_beta_slow": Names("beta_slow", "yarn_beta_slow", "beta_slow"),
+    "rope_scaling_mscale": Names("mscale", "yarn_mscale", "mscale"),
+    "rope_scaling_mscale_all_dim": Names("mscale_all_dim", "yarn_mscale_all_dim", "mscale_all_dim"),
 }
 
 
-def register(patches: PatchManager) -> None:
-    plain = f"{_EMBEDDINGS}.rotary_pos_embedding"
-    for name in ("RotaryEmbedding", "MultimodalRotaryEmbedding"):
-        patches.register(f"{plain}:{name}.__init__", _wrap_init, "YaRN's frequencies")
-        patches.register(f"{plain}:{name}.__call__", _wrap_call, "refuse other frequencies")
-    patches.register(f"{plain}:RotaryEmbedding.get_cos_sin", _wrap_get_cos_sin, "YaRN's scale")
-    for name in ("Pixtral", "QwenVL", "Kimi"):
-        target = f"{_VISION}:{name}2DRotaryEmbedding.__init__"
-        patches.register(target, _wrap_vision_init, "keep YaRN off images", optional=True)
+class Yarn(NamedTuple):
+    """One model's YaRN. The numbers are in the order of `NAMES`."""
+
+    factor: float
+    length: int
+    beta_fast: float
+    beta_slow: float
+    mscale: float | None
+    mscale_all_dim: float | None
+    rounds: bool = True
+
+    @property
+    def scale(self) -> float:
+        """The factor of cos and sin."""
+        return amplitude(self.factor, self.mscale, self.mscale_all_dim)
+
+    def stretch(self, inv_freq: Tensor, base: float) -> Tensor:
+        """Frequencies from plain ones: fast pairs stay, slow pairs are divided by the factor."""
+        pairs = inv_freq.shape[0]
+        low, high = (
+            pairs * math.log(self.length / (2 * math.pi * turns)) / math.log(base)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.rounds:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        index = torch.arange(pairs, dtype=inv_freq.dtype, device=inv_freq.device)
+        ramp = ((index - low) / (high - low or 0.001)).clamp(0, 1)
+        return inv_freq * (1 - ramp + ramp / self.factor)
 
 
-def amplitude(options: Options) -> float:
-    """The factor of cos and sin."""
-    log = 0.1 * math.log(options.yarn_scaling_factor)
-    return (1 + options.rope_scaling_mscale * log) / (1 + options.rope_scaling_mscale_all_dim * log)
+def amplitude(factor: float, mscale: float | None, mscale_all_dim: float | None) -> float:
+    log = 0.1 * math.log(max(factor, 1))
+    if mscale is None or mscale_all_dim is None:
+        return 1 + log
+    return (1 + mscale * log) / (1 + mscale_all_dim * log)
 
 
-def config_scale(config: Any, mscale: float = 1.0) -> float:
-    """The factor of cos and sin for a call that `config`'s model makes with `mscale`."""
-    return table_scale(mscale)
+def of_options(options: Options) -> Yarn | None:
+    return Yarn(*(getattr(options, name) for name in NAMES)) if options.rope_scaling_type else None
 
 
-def table_scale(mscale: float) -> float:
-    """The scale of a call whose caller asks for `mscale`. Applying this twice changes nothing."""
-    if not state.options.rope_scaling_type:
-        return mscale
-    ours = amplitude(state.options)
-    if mscale == 1.0:
-        return ours
-    if not math.isclose(mscale, ours, rel_tol=1e-6):
-        raise _contradiction("mscale", mscale, f"which gives {ours}")
-    return mscale
-
-
-def stretch(inv_freq: Tensor, base: float, options: Options) -> Tensor:
-    """YaRN's frequencies from plain ones: fast pairs stay, slow pairs are divided by the factor."""
-    pairs, length = inv_freq.shape[0], options.rope_scaling_original_max_position_embeddings
-    assert length is not None
-
-    def pair_with(turns: float) -> float:
-        return pairs * math.log(length / (2 * math.pi * turns)) / math.log(base)
-
-    low = max(math.floor(pair_with(options.rope_scaling_beta_fast)), 0)
-    high = min(math.ceil(pair_with(options.rope_scaling_beta_slow)), 2 * pairs - 1)
-    index = torch.arange(pairs, dtype=inv_freq.dtype, device=inv_freq.device)
-    ramp = ((index - low) / (high - low or 0.001)).clamp(0, 1)
-    return inv_freq * (1 - ramp + ramp / options.yarn_scaling_factor)
-
-
-def fill_arguments(args: Any, defaults: dict[str, Any]) -> None:
-    """Fill Megatron's own YaRN arguments. Those that differ from `defaults` must agree."""
-    for option, names in _NAMES.items():
-        for name in names[:2]:
-            if hasattr(args, name):
-                _fill(args, name, option, defaults.get(name))
-    for name in ("use_rope_scaling", "rotary_seq_len_interpolation_factor"):
-        if getattr(args, name, None):
-            raise _contradiction(name, getattr(args, name), "which stretches RoPE itself")
-    _fill_rounding(args)
-    rope_type = getattr(args, "rope_type", None)
-    if args.multi_latent_attention and hasattr(args, "rope_type"):
-        if rope_type not in ("yarn", defaults.get("rope_type")):
-            raise _contradiction("--rope-type", rope_type, "which needs yarn for MLA")
-        args.rope_type = "yarn"
-
-
-def fill_config(config: Any) -> None:
-    """Fill a config's own YaRN fields. Those that are not at their defaults must agree."""
-    options = state.options
-    if not options.rope_scaling_type:
-        return
-    mla = config.multi_latent_attention and hasattr(config, "rope_type")
-    variant = getattr(config, "experimental_attention_variant", None)
-    if variant == "dsv4_hybrid" or (variant == "dsa" and not mla):
-        raise _contradiction("experimental_attention_variant", variant, "which it would half apply")
-    if mla and config.rope_type != "yarn":
-        raise _contradiction("rope_type", config.rope_type, "which needs yarn for MLA")
-    defaults = {field.name: field.default for field in dataclasses.fields(config)}
-    for option, names in _NAMES.items():
-        name = names[0] if mla else names[1]
-        if not mla or hasattr(config, name):
-            _fill(config, name, option, defaults.get(name))
-    if mla:
-        releases.name_mla_length(config, options.rope_scaling_original_max_position_embeddings or 0)
-    else:
-        _fill_rounding(config)
-
-
-def _fill_rounding(target: Any) -> None:
-    name = "yarn_correction_range_round_to_int"
-    if getattr(target, name, None) is False:
-        raise _contradiction(name, False, "which rounds that range")
-    setattr(target, name, True)
-
-
-def _fill(target: Any, name: str, option: str, default: Any) -> None:
-    ours, theirs = getattr(state.options, option), getattr(target, name, default)
-    if theirs not in (ours, default):
-        raise _contradiction(name, theirs, f"whose {flag(option)} is {ours}")
-    setattr(target, name, ours)
-
-
-def _contradiction(name: str, value: Any, why: str) -> ParametersInvalid:
-    return ParametersInvalid(
-        f"Megatron's {name}={value!r} contradicts --rope-scaling-type yarn, {why}"
+def of_config(config: Any) -> Yarn | None:
+    """The YaRN that we apply for `config`. A factor of 1 is plain RoPE."""
+    if not is_marked(config) or config.yarn_rotary_scaling_factor == 1:
+        return None
+    return Yarn._make(
+        [*(getattr(config, n.other) for n in NAMES.values()), getattr(config, ROUNDS)]
     )
 
 
-def _wrap_init(stock: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def __init__(embedding: Any, *args: Any, **kwargs: Any) -> None:
-        stock(embedding, *args, **kwargs)
-        options = state.options
-        if not options.rope_scaling_type:
-            return
-        given = signature.bind(embedding, *args, **kwargs)
-        given.apply_defaults()
-        for name in ("rope_scaling", "seq_len_interpolation_factor"):
-            if given.arguments.get(name):
-                raise _contradiction(name, given.arguments[name], "which stretches RoPE itself")
-        if hasattr(embedding, "inv_freq_inter"):  # Megatron's YaRN, which ignores inv_freq.
-            for option, names in _NAMES.items():
-                _fill(embedding, names[2], option, getattr(options, option))
-        else:
-            setattr(embedding, _STRETCHED, _settings())
-            embedding.inv_freq = stretch(
-                embedding.inv_freq, given.arguments["rotary_base"], options
-            )
-
-    return __init__
+def is_marked(config: Any) -> bool:
+    return getattr(config, _MARKER, False)
 
 
-def _settings() -> tuple[Any, ...] | None:
-    """The YaRN options in force, as plain values."""
-    options = state.options
-    return tuple(getattr(options, n) for n in YARN_OPTIONS) if options.rope_scaling_type else None
+def register(patches: PatchManager) -> None:
+    patches.register(
+        "megatron.core.transformer.transformer_config:MLATransformerConfig.__init__",
+        _wrap_mla_config,
+        "tell YaRN fields that were given from those at their defaults",
+    )
+    patches.register(
+        "megatron.core.transformer.attention:Attention.__call__",
+        _wrap_layer_call,
+        "give a layer's direct RoPE calls its own YaRN scale",
+    )
 
 
-def _check_built_now(embedding: Any) -> None:
-    """The scale follows the options in force, so the frequencies must have been made under them."""
-    own_yarn = hasattr(embedding, "inv_freq_inter")
-    if not own_yarn and vars(embedding).get(_STRETCHED) != _settings():
-        raise ParametersInvalid(
-            f"this {type(embedding).__name__} was built under other YaRN options than those in "
-            "force; give them to patch_all() before building any model, and do not change them"
-        )
+def config_scale(config: Any, mscale: float = 1.0) -> float:
+    """The factor of cos and sin for a call that `config`'s model makes with `mscale`.
+
+    Applying this twice changes nothing.
+    """
+    if not getattr(config, _MARKER, False):
+        return mscale
+    ours = amplitude(
+        config.yarn_rotary_scaling_factor, config.yarn_mscale, config.yarn_mscale_all_dim
+    )
+    return _once(mscale, ours)
 
 
-def _wrap_call(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def __call__(embedding: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_built_now(embedding)
-        return stock(embedding, *args, **kwargs)
+def table_scale(mscale: float) -> float:
+    """The same for a call without a config: that of the model in `scope`, or else the flags'."""
+    if _thread.config is not None:
+        return config_scale(_thread.config, mscale)
+    flags = of_options(state.options)
+    return _once(mscale, flags.scale) if flags else mscale
+
+
+def scales_direct_calls() -> bool:
+    """Whether `table_scale` can differ from its argument now."""
+    config = _thread.config
+    return bool(state.options.rope_scaling_type) if config is None else is_marked(config)
+
+
+def _once(mscale: float, ours: float) -> float:
+    if mscale == 1.0:
+        return ours
+    if not math.isclose(mscale, ours, rel_tol=1e-6):
+        raise contradiction("mscale", mscale, f"which gives {ours}")
+    return mscale
+
+
+class _Thread(threading.local):
+    config: Any = None
+
+
+_thread = _Thread()
+
+
+class _Scope:
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __enter__(self) -> None:
+        self._outer, _thread.config = _thread.config, self._config
+
+    def __exit__(self, *_: object) -> None:
+        _thread.config = self._outer
+
+
+def scope(config: Any) -> contextlib.AbstractContextManager[None]:
+    """While this lasts, calls without a config belong to `config`'s model."""
+    return (
+        _Scope(config) if is_marked(config) or scales_direct_calls() else contextlib.nullcontext()
+    )
+
+
+def _wrap_layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
+    attention = importlib.import_module("megatron.core.transformer.attention").Attention
+    inherited = "__call__" not in vars(attention)
+
+    def __call__(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with scope(layer.config):
+            if inherited:  # Looked up now, so that a subclass's other bases and tracers are heard.
+                return super(attention, layer).__call__(*args, **kwargs)
+            return stock(layer, *args, **kwargs)
 
     return __call__
 
 
-def _wrap_get_cos_sin(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Decoding kernels take these tables as they are, with no mscale of their own."""
-
+def _wrap_mla_config(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
-    def get_cos_sin(embedding: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_built_now(embedding)
-        tables, scale = stock(embedding, *args, **kwargs), table_scale(1.0)
-        return tables if scale == 1.0 else tuple(table * scale for table in tables)
-
-    return get_cos_sin
-
-
-def _wrap_vision_init(stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
-    def __init__(embedding: Any, *args: Any, **kwargs: Any) -> None:
-        if state.options.rope_scaling_type:
-            raise _contradiction(
-                "embedding",
-                type(embedding).__name__,
-                "which would scale image patches too; use --position-embedding-type yarn",
-            )
-        stock(embedding, *args, **kwargs)
+    def __init__(config: Any, *args: Any, **kwargs: Any) -> None:
+        vars(config)[_GIVEN] = set(kwargs)
+        try:
+            stock(config, *args, **kwargs)
+        finally:
+            del vars(config)[_GIVEN]
 
     return __init__
+
+
+def fill_config(config: Any) -> None:
+    """Give a new config its YaRN: that of the config it derives from, or else the flags'."""
+    if is_marked(config):
+        return
+    mla = config.multi_latent_attention and hasattr(config, "rope_type")
+    parent = owners.find(config).config
+    if mla and parent is not None:
+        return  # MLA's fields are dataclass fields, and have been copied.
+    wanted = of_options(state.options) if parent is None else of_config(parent)
+    if wanted is None:
+        return
+
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    names = [spelling.mla if mla else spelling.other for spelling in NAMES.values()]
+    given = {
+        name: getattr(config, name)
+        for name in (*names, ROUNDS)
+        if name in vars(config).get(_GIVEN, ())
+        or getattr(config, name, None) not in (None, defaults.get(name))
+    }
+    stated = given.get(names[0]), given.get(names[1])
+    if None not in stated and stated != (wanted.factor, wanted.length):
+        return  # With a factor and a length of its own, the config needs no defaults.
+
+    variant = getattr(config, "experimental_attention_variant", None)
+    if variant == "dsv4_hybrid" or (variant == "dsa" and not mla):
+        raise contradiction("experimental_attention_variant", variant, "which it would half apply")
+    if mla and config.rope_type != "yarn":
+        raise contradiction("rope_type", config.rope_type, "which needs yarn for MLA")
+    for option, name, value in zip(NAMES, names, wanted, strict=False):
+        if given.get(name, value) != value:
+            raise contradiction(
+                name,
+                given[name],
+                f"whose {flag(option)} is {value}. For a model with another YaRN, set its "
+                "config's fields after building the config",
+            )
+        if not mla or hasattr(config, name):
+            setattr(config, name, value)
+    if mla:
+        releases.name_mla_length(config, wanted.length)
+    else:
+        setattr(config, ROUNDS, given.get(ROUNDS, wanted.rounds))
+        setattr(config, _MARKER, True)
+
+
+def contradiction(name: str, value: Any, why: str) -> ParametersInvalid:
+    return ParametersInvalid(
+        f"Megatron's {name}={value!r} contradicts --rope-scaling-type yarn, {why}"
+    )

@@ -2,15 +2,16 @@
 
 import importlib
 import inspect
+import re
 import sys
 
 import pytest
 
 import mindspeed_rope
-from mindspeed_rope import ParametersInvalid
-from mindspeed_rope.megatron import options, releases
+from mindspeed_rope import ParametersInvalid, samples
+from mindspeed_rope.megatron import options, releases, yarn
 from mindspeed_rope.ops.settings import current
-from tests.megatron.megatron_calls import since
+from tests.megatron.megatron_calls import DEVICE, since
 
 pytestmark = pytest.mark.skipif(not releases.has_trainer(), reason="this wheel has no trainer")
 
@@ -22,12 +23,12 @@ YARN = """--rope-scaling-type yarn --yarn-scaling-factor 4
 
 @pytest.fixture
 def parse(monkeypatch):
-    def parse(flags, **keywords):
+    def parse(flags, provider=None, **keywords):
         mindspeed_rope.patch_all(**keywords)
         arguments = importlib.import_module("megatron.training.arguments")
         monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *f"{MODEL} {flags}".split()])
         monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-        return arguments.validate_args(arguments.parse_args())
+        return arguments.validate_args(arguments.parse_args(provider))
 
     return parse
 
@@ -77,6 +78,11 @@ def test_yarn_fills_mlas_arguments(parse):
         ("--rope-scaling-type yarn", "original-max-position-embeddings is None"),
         (f"{YARN} --multi-latent-attention --rotary-scaling-factor 8", "factor=8.0 contradicts"),
         (f"{YARN} --multi-latent-attention --rope-type rope", "rope-type='rope' contradicts"),
+        (f"{YARN} --rope-scaling-factor 8", "rope_scaling_factor=8.0 contradicts"),
+        ("--beta-fast 16", "--beta-fast needs --rope-scaling-type yarn"),
+        ("--use-glm-rope", "--use-glm-rope .* --rotary-interleaved"),
+        ("--rope-scaling-type longrope --long-factor 1,2", "longrope .* no LongRoPE"),
+        ("--rope-scaling-type llama3 --low-freq-factor 2", "--use-rope-scaling.* always 1"),
     ],
 )
 def test_bad_combinations_are_named(parse, flags, message):
@@ -84,11 +90,53 @@ def test_bad_combinations_are_named(parse, flags, message):
         parse(flags)
 
 
-def test_a_checkpoints_arguments_bring_yarn_back(parse, monkeypatch):
-    checkpointing = importlib.import_module("megatron.training.checkpointing")
-    saved = {"args": parse(YARN), "iteration": 1}
-    mindspeed_rope.unpatch_all()
-    args = parse("--load somewhere")
-    monkeypatch.setattr(checkpointing, "_load_base_checkpoint", lambda *_, **__: (saved, "", 0, 0))
-    checkpointing.load_args_from_checkpoint(args)
-    assert (args.rope_scaling_type, args.yarn_scaling_factor) == ("yarn", 4)
+def test_mindspeed_llms_spelling_of_yarn(parse):
+    parse(
+        """--rope-scaling-type yarn --rope-scaling-factor 40 --beta-fast 16 --beta-slow 2
+        --rope-scaling-original-max-position-embeddings 32"""
+    )
+    assert yarn.of_config(samples.config()) == (40, 32, 16, 2, 1, 0, True)
+
+
+def test_llama3_gets_its_factor_even_from_a_script_that_drops_it(parse):
+    args = parse(
+        """--rope-scaling-type llama3 --rope-scaling-factor 32 --low-freq-factor 1.0
+        --high-freq-factor 4.0 --original-max-position-embeddings 8192"""
+    )
+    model = samples.gpt(samples.config(num_layers=1), DEVICE, rope_scaling=args.use_rope_scaling)
+    assert model.rotary_pos_emb.inv_freq[-1].item() == pytest.approx(1e4 ** (-14 / 16) / 32)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--rope-scaling-factor 4 --mscale 2 --rotary-base 10000", "rope-scaling-factor mscale"),
+        (
+            "--multi-latent-attention --rotary-percent 0.5 --use-rope-scaling",
+            "rotary-percent use-rope-scaling",
+        ),
+        (
+            "--position-embedding-type none --rotary-base 5 --rope-backend torch",
+            "rotary-base rope-backend",
+        ),
+    ],
+)
+def test_a_flag_that_the_model_does_not_read_is_named(parse, caplog, flags, named):
+    parse(flags)
+    assert set(re.findall(r"--(\S+) has no effect", caplog.text)) == set(named.split())
+
+
+def test_a_flag_that_the_script_does_not_pass_on_is_named(parse, caplog):
+    parse("--rotary-base 500 --rotary-percent 0.5")
+    samples.gpt(samples.config(num_layers=1), DEVICE, rotary_percent=0.5)
+    assert re.findall(r"--(\S+) has no effect: GPTModel", caplog.text) == ["rotary-base"]
+
+
+def test_a_script_may_declare_the_same_flags(parse):
+    def provider(parser):
+        parser.add_argument_group("mine").add_argument("--rope-theta", type=float)
+        parser.add_argument("--use-fused-rotary-pos-emb", action="store_true")
+        return parser
+
+    assert parse("--rope-theta 5 --use-fused-rotary-pos-emb", provider).rope_theta == 5
+    assert options.state.options.use_fused_rotary_pos_emb

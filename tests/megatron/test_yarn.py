@@ -1,8 +1,13 @@
 """`rope_scaling_type="yarn"`: its frequencies, its scale, and its fit with Megatron's own YaRN."""
 
+import dataclasses
+import pickle
+
 import pytest
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding, rope_utils
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.module import MegatronModule
 
 import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, samples
@@ -46,6 +51,13 @@ def test_frequencies_and_scale_match_transformers(head, part, base, factor, leng
     y = apply(torch.ones(2, 1, 1, head, device=DEVICE), freqs, False)
     assert y[0, 0, 0, 0].item() == pytest.approx(scale)
     assert embedding.get_cos_sin(2)[0][0, 0].item() == pytest.approx(scale)
+
+    if RELEASE >= 15:  # The same from the position type, whose embedding drops `rotary_percent`.
+        config = samples.config(num_layers=1, kv_channels=head)
+        options = {"position_embedding_type": "yarn", "rotary_percent": part, "rotary_base": base}
+        own_freqs, own_scale = samples.gpt(config, DEVICE, **options).rotary_pos_emb(2)
+        torch.testing.assert_close(own_freqs, freqs, rtol=1e-6, atol=0)
+        assert own_scale == pytest.approx(scale)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -122,7 +134,11 @@ def test_impossible_numbers_are_named(keywords, message):
 def a_vision_embedding():
     from megatron.core.models.vision.vit_model import Pixtral2DRotaryEmbedding
 
-    return Pixtral2DRotaryEmbedding(16, 4)
+    MegatronModule(samples.config()).rope = Pixtral2DRotaryEmbedding(16, 4)
+
+
+def an_embedding_of_ones_own():
+    MegatronModule(samples.config()).rotary_pos_emb = torch.nn.Identity()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +149,9 @@ def a_vision_embedding():
         (lambda: RotaryEmbedding(64, 1.0, rope_scaling=True), "rope_scaling=True"),
         (lambda: RotaryEmbedding(64, 1.0, seq_len_interpolation_factor=2), "interpolation"),
         (lambda: apply(*torch.ones(2, 1, 1, 1, 2), False, mscale=2.0), "mscale=2.0"),
-        pytest.param(a_vision_embedding, "image patches", marks=since(21)),
+        (lambda: samples.config(mla=True, rotary_scaling_factor=40), "factor=40 .* set its config"),
+        (an_embedding_of_ones_own, "Identity has plain frequencies"),
+        pytest.param(a_vision_embedding, "vision encoder", marks=since(21)),
     ],
 )
 def test_contradictions_with_megatron_are_errors(build, message):
@@ -142,17 +160,113 @@ def test_contradictions_with_megatron_are_errors(build, message):
         build()
 
 
-def test_an_embedding_from_other_options_is_refused():
-    plain = RotaryEmbedding(64, 1.0)
-    with_yarn()
-    stretched = RotaryEmbedding(64, 1.0)
-    for use in (plain, plain.get_cos_sin):
-        with pytest.raises(ParametersInvalid, match="built under other YaRN options"):
-            use(4)
+def build(config):
+    return samples.gpt(config, DEVICE)
+
+
+def sharp(**fields):
+    """Large weights make attention sharp, so that positions matter."""
+    return samples.config(init_method_std=0.2, **fields)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(**samples.batch(16, 1, DEVICE) | {"labels": None})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fields", [{}, {"mla": True, "mscale": 1.0, "mscale_all_dim": 1.0}])
+def test_later_options_leave_a_model_and_its_config_alone(fused, fields):
+    mindspeed_rope.patch_all(use_fused_rotary_pos_emb=fused)
+    config = sharp(**fields)
+    model = build(config)
+    expected = logits(model)
+    with_yarn(8, 16, fused)
+    for same in (model, build(config), build(dataclasses.replace(config))):
+        assert logits(same).equal(expected)
+    assert not torch.allclose(logits(build(sharp(mla=bool(fields)))), expected, atol=0.1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("mla", [False, True])
+def test_a_config_takes_its_yarn_to_a_worker(fused, mla):
+    with_yarn(8, 16, fused)
+    config = sharp(mla=mla)
+    model, sent = build(config), pickle.dumps(config)
+    expected = logits(model)
+    assert b"mindspeed_rope" not in sent
+    mindspeed_rope.unpatch_all()
+    mindspeed_rope.patch_all(use_fused_rotary_pos_emb=fused)
+    config = pickle.loads(sent)
+    assert logits(build(config)).equal(expected)
+    with_yarn(2, 64, fused)
+    for same in (model, build(dataclasses.replace(config))):
+        assert logits(same).equal(expected)
+
+
+def test_a_configs_fields_give_it_another_yarn_or_none():
     mindspeed_rope.patch_all()
-    assert plain(4).shape == (4, 1, 1, 64)
-    with pytest.raises(ParametersInvalid, match="built under other YaRN options"):
-        stretched(4)
+    plain = logits(build(sharp()))
+    with_yarn(4, 16, fused=False)
+    fourfold = logits(build(sharp()))
+    with_yarn(8, 16, fused=False)
+    for factor, expected in ((1, plain), (4, fourfold)):
+        config = sharp()
+        config.yarn_rotary_scaling_factor = factor
+        assert logits(build(config)).equal(expected)
+
+
+@since(14)
+def test_mla_keeps_a_yarn_that_equals_megatrons_defaults():
+    fields = {"mla": True, "rotary_scaling_factor": 40, "original_max_position_embeddings": 4096}
+    expected = logits(build(sharp(**fields)))
+    with_yarn(8, 16, fused=False)
+    assert logits(build(sharp(**fields))).equal(expected)
+    assert sharp(mla=True).rotary_scaling_factor == 8
+
+
+def test_a_direct_call_follows_the_running_layer_or_else_the_flags():
+    def scale(*_):
+        ones = torch.ones(1, 1, 1, 2, device=DEVICE)
+        seen.append(rope_utils._apply_rotary_pos_emb_bshd(ones, 0 * ones).max().item())
+
+    mindspeed_rope.patch_all()
+    seen, plain = [], build(sharp(num_layers=1))
+    with_yarn(4, 16)
+    fourfold = build(sharp(num_layers=1))
+    with_yarn(32, 16)
+    for model in (plain, fourfold):
+        model.decoder.layers[0].self_attention.linear_proj.register_forward_hook(scale)
+        logits(model)
+    scale()
+    assert seen == pytest.approx([1, 1.138629, 1.346574])
+
+
+@since(21)
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_yarn_layer_compiles_as_one_graph(fused):
+    with_yarn(8, 16, fused)
+    config, x = samples.config(), torch.randn(4, 1, 2, 16, device=DEVICE)
+    angles = RotaryEmbedding(16, 1.0)(4)
+
+    class Layer(SelfAttention):
+        def __init__(self):
+            MegatronModule.__init__(self, config)
+
+        def forward(self, x):
+            return rope_utils.apply_rotary_pos_emb(x, angles, config)
+
+    layer = Layer()
+    compiled = torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), layer(x))
+
+
+def test_an_embedding_from_other_options_is_refused():
+    plain_config, plain = samples.config(), RotaryEmbedding(64, 1.0)
+    with_yarn()
+    for config, embedding in ((samples.config(), plain), (plain_config, RotaryEmbedding(64, 1.0))):
+        with pytest.raises(ParametersInvalid, match="built inside the model"):
+            MegatronModule(config).rotary_pos_emb = embedding
 
 
 def test_flash_decodings_tables_give_the_dispatchers_values():
