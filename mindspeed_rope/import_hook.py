@@ -23,6 +23,18 @@ class ImportHook:
         self.wanted, self.imported = wanted, imported
         self.depth = 0
 
+    @classmethod
+    def after_package(cls, package: str, needed: str, callback: Callable[[], None]) -> None:
+        """Call back once, when `needed` is imported and no module of `package` is half run."""
+
+        def imported(name: str) -> None:
+            if not hook.depth and needed in sys.modules:
+                hook.remove()
+                callback()
+
+        hook = cls(lambda name: name.partition(".")[0] == package, imported)
+        hook.install()
+
     def install(self) -> None:
         sys.meta_path.insert(0, self)
 

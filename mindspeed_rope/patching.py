@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -209,7 +211,9 @@ class PatchManager:
         # The owner's own dictionary keeps descriptors such as staticmethod intact.
         original = vars(owner).get(name, _INHERITED)
         if original is _INHERITED:
-            return _Binding(owner, name, original, patch.wrap(visible), False)
+            return _Binding(
+                owner, name, original, patch.wrap(_inherited(owner, name, visible)), False
+            )
         if patch.beneath and callable(original):
             original = _own_function(owner, name)
             if original is None:  # Nobody can call it any more, so there is nothing to wrap.
@@ -228,6 +232,18 @@ def home_of(function: Any) -> str | None:
 def name_of(function: Any) -> str:
     home = home_of(function)
     return f"{home}.{function.__code__.co_name}" if home else repr(function)
+
+
+def _inherited(owner: Any, name: str, visible: Any) -> Any:
+    """A base class's method, looked up at each call, so that a later patch to it is not skipped."""
+    if type(inspect.getattr_static(owner, name, None)) is not FunctionType:
+        return visible
+
+    @functools.wraps(visible)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, self), name)(*args, **kwargs)
+
+    return method
 
 
 def _own_function(module: ModuleType, name: str) -> Any:

@@ -1,3 +1,4 @@
+import importlib
 import sys
 import types
 
@@ -103,3 +104,73 @@ def test_the_report_and_a_later_patch_by_someone_else(library):
     assert [line.state for line in patches.report()] == ["wrapped", "applied", "absent"]
     patches.undo()
     assert library.function is theirs and theirs() == 10
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("held_in", ["closure", "global"])
+def test_a_patch_goes_beneath_anothers_in_either_order(library, monkeypatch, ours_first, held_in):
+    other = types.ModuleType("other")
+    monkeypatch.setitem(sys.modules, "other", other)
+    other.early = library.function
+    source = {
+        "closure": "library.function = (lambda old: lambda: old() + 1)(library.function)",
+        "global": "old = library.function; library.function = lambda: old() + 1",
+    }[held_in]
+    patches = manager("function", beneath=True)
+    if ours_first:
+        patches.apply()
+    exec(f"import library; {source}", vars(other))
+    for _ in range(2):
+        patches.apply()
+        assert (library.function(), other.early()) == (11, 10)
+        assert patches.report()[0][2:] == ("wrapped", "other.<lambda>")
+        patches.undo()
+        assert (library.function(), other.early()) == (2, 1)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_an_outright_replacement_stays_and_is_reported(library, ours_first):
+    patches = manager("function", beneath=True)
+    if ours_first:
+        patches.apply()
+    library.function = theirs = lambda: 7
+    patches.apply()
+    assert library.function is theirs and patches.report()[0].state == "replaced"
+    patches.undo()
+    assert library.function is theirs
+
+
+def test_a_later_patch_to_a_base_class_is_not_skipped(library):
+    manager("Child.method").apply()
+    library.Base.method = lambda self: 4
+    assert library.Child().method() == 40
+
+
+def test_a_none_is_followed_into_modules_that_import_from_its_owner(library, monkeypatch):
+    user, stranger = types.ModuleType("user"), types.ModuleType("stranger")
+    for module in (user, stranger):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec("from library import *", vars(user))
+    stranger.nothing = None
+    patches = manager("nothing", wrap=lambda old: lambda: 5)
+    patches.apply()
+    assert (user.nothing(), stranger.nothing) == (5, None)
+    patches.undo()
+    assert user.nothing is None
+
+
+def test_a_lazy_patch_waits_for_the_import(tmp_path, monkeypatch):
+    (tmp_path / "library.py").write_text("def function(): return 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders, patches = list(sys.meta_path), manager("function", lazy=True)
+    patches.apply()
+    assert "library" not in sys.modules and patches.report()[0].state == "waiting"
+    try:
+        from library import function
+
+        assert function() == 10 and patches.report()[0].state == "applied"
+        assert type(sys.modules["library"].__loader__) is importlib.machinery.SourceFileLoader
+    finally:
+        patches.undo()
+        del sys.modules["library"]
+    assert sys.meta_path == finders

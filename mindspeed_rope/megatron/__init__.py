@@ -5,14 +5,26 @@ from __future__ import annotations
 import functools
 
 from ..patching import PatchManager
-from . import config, dispatcher, embeddings, flags, mla, options, qkv, releases, tables, yarn
+from . import (
+    config,
+    dispatcher,
+    embeddings,
+    flags,
+    frameworks,
+    mla,
+    options,
+    qkv,
+    releases,
+    tables,
+    yarn,
+)
 
 
 @functools.cache
 def manager() -> PatchManager:
     """Every patch, declared once."""
     patches = PatchManager(releases.describe)
-    for part in (config, dispatcher, mla, qkv, embeddings, tables, yarn, flags):
+    for part in (config, dispatcher, frameworks, mla, qkv, embeddings, tables, yarn, flags):
         part.register(patches)
     return patches
 

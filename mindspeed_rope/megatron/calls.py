@@ -112,7 +112,8 @@ def resolve(
             by_offsets = call.by_offsets
             break
 
-    mscale = yarn.config_scale(config, mscale)
+    if getattr(config, yarn.MARKER, False):
+        mscale = yarn.config_scale(config, mscale)
     key = interleaved, mla_order, mla_output_remove_interleaving, float(mscale), inverse
     rotation = _rotations.get(key) or make_rotation(*key)
 

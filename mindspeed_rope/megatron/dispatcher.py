@@ -43,10 +43,7 @@ def register(patches: PatchManager) -> None:
     ):
         patches.register(f"{ROPE_UTILS}:{name}", wrap, reason, beneath=True)
     # Our config accepts apply_rope_fusion, so copies of the dispatcher must find these.
-    for name, wrap in (
-        (calls.FUSED, lambda found: found or fused_apply_rotary_pos_emb),
-        (calls.FUSED_THD, lambda found: found or fused_apply_rotary_pos_emb_thd),
-    ):
+    for name, wrap in ((calls.FUSED, _fill_fused), (calls.FUSED_THD, _fill_fused_thd)):
         reason = "stand in for Transformer Engine where it is missing"
         patches.register(f"{ROPE_UTILS}:{name}", wrap, reason, optional=True)
     patches.listen(calls.observe)
@@ -138,24 +135,30 @@ def _wrap_bshd(stock: Function) -> Function:
     return _apply_rotary_pos_emb_bshd
 
 
-def fused_apply_rotary_pos_emb(
-    t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
-) -> Tensor:
-    """Megatron's call into Transformer Engine, which ignores `transpose_output_memory` too."""
-    return rotate(t, (freqs[: t.shape[0]],), _direct_rotation(interleaved))
+def _fill_fused(found: Function | None) -> Function:
+    def fused_apply_rotary_pos_emb(
+        t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
+    ) -> Tensor:
+        """Megatron's call into Transformer Engine, which ignores `transpose_output_memory` too."""
+        return rotate(t, (freqs[: t.shape[0]],), _direct_rotation(interleaved))
+
+    return found or fused_apply_rotary_pos_emb
 
 
-def fused_apply_rotary_pos_emb_thd(
-    t: Tensor,
-    cu_seqlens: Tensor,
-    freqs: Tensor,
-    cp_size: int = 1,
-    cp_rank: int = 0,
-    interleaved: bool = False,
-) -> Tensor:
-    """The same for packed input, where every sequence starts at row 0."""
-    packed = Packed(cu_seqlens, cp_size, cp_rank, False, None)
-    return rotate(t, (freqs,), _direct_rotation(interleaved), packed)
+def _fill_fused_thd(found: Function | None) -> Function:
+    def fused_apply_rotary_pos_emb_thd(
+        t: Tensor,
+        cu_seqlens: Tensor,
+        freqs: Tensor,
+        cp_size: int = 1,
+        cp_rank: int = 0,
+        interleaved: bool = False,
+    ) -> Tensor:
+        """The same for packed input, where every sequence starts at row 0."""
+        packed = Packed(cu_seqlens, cp_size, cp_rank, False, None)
+        return rotate(t, (freqs,), _direct_rotation(interleaved), packed)
+
+    return found or fused_apply_rotary_pos_emb_thd
 
 
 def _direct_rotation(interleaved: bool) -> Rotation:

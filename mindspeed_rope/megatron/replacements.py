@@ -48,8 +48,8 @@ def _mcore_bridge_bshd(function: Any, call: Call) -> Call:
 
 
 KNOWN: dict[str, Meaning] = {
-    "69fd27e38a4c60b6": _mcore_bridge_thd,  # mcore-bridge 1.8.0
-    "fb85fe25d478f2ff": _mcore_bridge_bshd,  # mcore-bridge 1.8.0
+    "0c5e8ac1ed4b9055": _mcore_bridge_thd,  # mcore-bridge 1.6.5 and 1.8.0
+    "4b546933ec9b031c": _mcore_bridge_bshd,  # mcore-bridge 1.6.5 and 1.8.0
 }
 
 _digests: dict[CodeType, str] = {}
@@ -65,10 +65,18 @@ def digest(function: Any) -> str:
         try:
             tree: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
             tree.body = tree.body[ast.get_docstring(tree) is not None :]
-            _digests[code] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+            _digests[code] = hashlib.sha256(repr(_outline(tree)).encode()).hexdigest()[:16]
         except (OSError, SyntaxError, TypeError, AttributeError):  # No source, or a lambda.
             _digests[code] = ""
     return _digests[code]
+
+
+def _outline(node: Any) -> Any:
+    """A syntax tree as plain values. `ast.dump` and `ast.unparse` vary with Python's version."""
+    if isinstance(node, ast.AST):
+        fields = [(name, _outline(value)) for name, value in ast.iter_fields(node)]
+        return type(node).__name__, [field for field in fields if field[1] not in (None, [])]
+    return [_outline(item) for item in node] if isinstance(node, list) else node
 
 
 def is_replaced(function: Any, name: str) -> bool:

@@ -24,7 +24,7 @@ from . import owners, releases
 from .options import Options, flag, state
 
 # Plain attributes, so that a pickled config needs nothing of ours.
-_MARKER = "yarn_stretches_rope"
+MARKER = "yarn_stretches_rope"
 _GIVEN = "_yarn_fields_given"  # Only while an MLA config's constructor runs.
 ROUNDS = "yarn_correction_range_round_to_int"
 
@@ -105,7 +105,7 @@ def of_config(config: Any) -> Yarn | None:
 
 
 def is_marked(config: Any) -> bool:
-    return getattr(config, _MARKER, False)
+    return getattr(config, MARKER, False)
 
 
 def register(patches: PatchManager) -> None:
@@ -126,7 +126,7 @@ def config_scale(config: Any, mscale: float = 1.0) -> float:
 
     Applying this twice changes nothing.
     """
-    if not getattr(config, _MARKER, False):
+    if not getattr(config, MARKER, False):
         return mscale
     ours = amplitude(
         config.yarn_rotary_scaling_factor, config.yarn_mscale, config.yarn_mscale_all_dim
@@ -249,7 +249,7 @@ def fill_config(config: Any) -> None:
         releases.name_mla_length(config, wanted.length)
     else:
         setattr(config, ROUNDS, given.get(ROUNDS, wanted.rounds))
-        setattr(config, _MARKER, True)
+        setattr(config, MARKER, True)
 
 
 def contradiction(name: str, value: Any, why: str) -> ParametersInvalid:

@@ -61,6 +61,33 @@ def test_context_parallel_rows(as_rank, fused, rank, per_token, restarted):
     assert rows_read(4, 4, [0, 4, 8], fused) == restarted
 
 
+@since(20)
+@pytest.mark.parametrize("cp_size", [1, 2])
+def test_a_table_shorter_than_the_batch_is_shared_however_long(as_rank, cp_size):
+    as_rank(0, cp_size)
+    cu = [0, 4, 8, 12]
+    expected = reference.packed_rows(cu, False, cp_size, 0)
+    assert rows_read(12 // cp_size, 8, cu, True, max_seqlen=4) == expected
+
+
+@since(20)
+def test_a_per_token_table_may_leave_out_the_padding():
+    assert rows_read(8, 6, [0, 3, 6], True, max_seqlen=3) == [0, 1, 2, 3, 4, 5, 5, 5]
+
+
+@since(20)
+def test_a_max_seqlen_on_the_device_is_not_read():
+    class OnDevice(torch.Tensor):
+        is_cpu = False
+        __int__ = __bool__ = __index__ = item = tolist = None
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    for rows, bound in ((5, 5), (8, 5), (8, 8), (9, 5), (9, 9)):
+        expected = rows_read(8, rows, [0, 3, 8], False, max_seqlen=bound)
+        unread = torch.tensor(bound, device=DEVICE).as_subclass(OnDevice)
+        assert rows_read(8, rows, [0, 3, 8], True, max_seqlen=unread) == expected
+
+
 class Unseen(TorchDispatchMode):
     """Stands in for a device: offsets go unchecked, and reading a value back is an error."""
 

@@ -1,0 +1,55 @@
+"""Patch Megatron in processes that Ray, `multiprocessing` or a launcher starts."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import ParametersInvalid
+from ..import_hook import ImportHook
+from . import patch_all
+from .options import Options
+
+VARIABLE = "MINDSPEED_ROPE_KEYWORDS"
+"""Holds the keywords of a worker's `patch_all`, as a JSON object."""
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+def environment(**keywords: Any) -> dict[str, str]:
+    """Environment variables with which a new Python process runs `patch_all(**keywords)`.
+
+    It does so when it has imported Megatron, and one that never does imports nothing of ours. The
+    process must see this package at the same path; elsewhere, use `setup`.
+    """
+    Options(**keywords)
+    paths = [_STARTUP, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    return {VARIABLE: json.dumps(keywords), "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
+
+
+def setup(*_: Any) -> None:
+    """A start-up hook: run `patch_all`, with the keywords in `VARIABLE`, once Megatron is imported.
+
+    Importing Megatron asks CUDA about its devices, and Ray tells a worker which are its own only
+    after the hook has run. Arguments, which some frameworks pass to a hook, are ignored.
+    """
+    keywords = _keywords()
+    if "megatron.core" in sys.modules:
+        patch_all(**keywords)
+    else:
+        ImportHook.after_package("megatron", "megatron.core", lambda: patch_all(**keywords))
+
+
+def _keywords() -> dict[str, Any]:
+    text = os.environ.get(VARIABLE) or "{}"
+    try:
+        keywords = json.loads(text)
+        Options(**keywords)
+    except (ValueError, TypeError) as error:
+        raise ParametersInvalid(
+            f"{VARIABLE} is {text!r}; it must be a JSON object of patch_all's keywords: {error}"
+        ) from None
+    return keywords

@@ -1,0 +1,67 @@
+"""Tables whose meaning their length does not tell."""
+
+import pytest
+import torch
+
+from mindspeed_rope import samples
+from tests import reference
+from tests.megatron.megatron_calls import DEVICE, KERNELS, RELEASE
+from tests.reference import assert_rounded
+from tests.targets import counting
+
+CU = [0, 12, 32, 40]
+SECTIONS = [3, 3, 2]
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+def mrope_config(**fields):
+    return samples.config(apply_rope_fusion=True, mrope_section=SECTIONS, **fields)
+
+
+def test_each_packed_mrope_token_reads_its_own_angles(rope, as_rank):
+    angles, config, cu = randn(40, 1, 1, 16), mrope_config(), torch.tensor(CU, device=DEVICE)
+    bound = {"max_seqlen": 40} if RELEASE >= 20 else {}  # As packing for CUDA graphs sets it.
+    for rank, cp_size in ((0, 1), (0, 2), (1, 2)):
+        as_rank(rank, cp_size)
+        own, x = angles[reference.packed_rows(CU, True, cp_size, rank)], randn(40 // cp_size, 4, 16)
+        for table in (angles, own):
+            with counting() as calls:
+                y = rope.apply_rotary_pos_emb(x, table, config, cu, **bound)
+            assert calls == {KERNELS: 1}
+            assert_rounded(y, reference.rotate_by(x, own[:, 0]))
+
+
+def test_a_longer_table_gives_its_first_rows(rope):
+    for tokens in (1, 8):
+        x, freqs = randn(tokens, 2, 4, 16), randn(16, 1, 1, 16)
+        y = rope.apply_rotary_pos_emb(x, freqs, samples.config(apply_rope_fusion=True))
+        assert_rounded(y, reference.rotate_by(x, freqs[:tokens]))
+
+
+@pytest.mark.parametrize(
+    ("dealt", "order", "axes"),
+    [
+        (False, "half", "0001112200011122"),
+        (True, "half", "0120120101201201"),
+        # Megatron cuts the runs after it has doubled the angles in place.
+        (False, "interleaved", "0001112200011122"),
+        (True, "interleaved", "0011220011220011"),
+    ],
+)
+def test_raw_mrope_angles(rope, as_rank, dealt, order, axes):
+    """`axes` names, for each channel, whether it turns with time, height or width."""
+    config = mrope_config(rotary_interleaved=order == "interleaved")
+    config.mrope_interleaved = dealt
+    pairs = [channel // 2 if order == "interleaved" else channel % 8 for channel in range(16)]
+    as_rank(1, 2)
+    for tokens, batch, cu in ((5, 2, None), (3, 1, None), (40, 1, torch.tensor(CU, device=DEVICE))):
+        raw = randn(3, batch, tokens, 8)
+        columns = [raw[int(axis), :, :, pair].T for axis, pair in zip(axes, pairs, strict=True)]
+        x, angles = randn(tokens, batch, 4, 24), torch.stack(columns, -1).unsqueeze(2)
+        if cu is not None:
+            x, angles = x[:20, 0], angles[reference.packed_rows(CU, True, 2, 1), 0]
+        y = rope.apply_rotary_pos_emb(x, raw, config, cu)
+        assert_rounded(y, reference.rotate_by(x, angles, order))
