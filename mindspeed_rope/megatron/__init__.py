@@ -11,6 +11,7 @@ from . import (
     embeddings,
     flags,
     frameworks,
+    mindspeed,
     mla,
     options,
     qkv,
@@ -24,7 +25,18 @@ from . import (
 def manager() -> PatchManager:
     """Every patch, declared once."""
     patches = PatchManager(releases.describe)
-    for part in (config, dispatcher, frameworks, mla, qkv, embeddings, tables, yarn, flags):
+    for part in (
+        config,
+        dispatcher,
+        frameworks,
+        mla,
+        qkv,
+        embeddings,
+        tables,
+        yarn,
+        flags,
+        mindspeed,
+    ):
         part.register(patches)
     return patches
 
@@ -54,12 +66,14 @@ def patch_all(
     """
     named = {name: value for name, value in locals().items() if value is not None}
     keywords = options.Options(**named)
-    manager().apply()
+    mindspeed.when_megatron_may_load(lambda: manager().apply())
     options.state.set_keywords(keywords, named)
 
 
 def unpatch_all() -> None:
     """Restore stock Megatron, and forget the keywords and flags."""
-    if manager().applied:
+    if mindspeed.stop_waiting():
+        options.state.clear()
+    elif manager().applied:
         manager().undo()
         options.state.clear()

@@ -64,6 +64,11 @@ def fusing(on: bool) -> Iterator[None]:
         _thread.fusing = outer
 
 
+def is_fusing() -> bool:
+    """Whether a call without a config is to be fused now."""
+    return state.options.use_fused_rotary_pos_emb if _thread.fusing is None else _thread.fusing
+
+
 def _wrap_dispatcher(stock: Function) -> Function:
     signature = Signature(stock, releases.DISPATCHER)
     # Python binds a call much faster than `Signature` reads it.
@@ -109,10 +114,7 @@ def _wrap_bshd(stock: Function) -> Function:
     def _apply_rotary_pos_emb_bshd(*args: Any, **kwargs: Any) -> Tensor:
         if yarn.scales_direct_calls():
             args, kwargs = signature.replace(args, kwargs, "mscale", yarn.table_scale)
-        wanted = _thread.fusing
-        if wanted is None:
-            wanted = state.options.use_fused_rotary_pos_emb
-        if not wanted or calls.replaced(calls.ROTATE_HALF):
+        if not is_fusing() or calls.replaced(calls.ROTATE_HALF):
             return stock(*args, **kwargs)
         call = signature.read(args, kwargs)
         if isinstance(call, str):

@@ -78,6 +78,8 @@ class _Construction:
             self._supply("rope_scaling_factor", call.signature)
         for name, dest in _FLAGS.items():
             parameter, typed = call.signature.parameters.get(name), state.typed.get(dest)
+            if name == "rope_scaling_factor" and not self.arguments.get("rope_scaling"):
+                continue  # The flag is YaRN's factor.
             if parameter and typed and self.arguments[name] == parameter.default != typed:
                 say(f"{flag(dest)} has no effect: {type(module).__name__} is built without it")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ParametersInvalid
 from ..patching import PatchManager
-from . import checkpoints, releases, spellings, yarn
+from . import checkpoints, mindspeed, releases, spellings, yarn
 from .options import DESTS, YARN_OPTIONS, Options, flag, say, state
 
 _ROTARY = ("rope", "yarn", "mrope")
@@ -102,12 +102,19 @@ def _wrap_validate(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _apply(args: argparse.Namespace) -> None:
     parsed = _Parsed(*getattr(args, _PARSED, ()))
     typed = {dest: getattr(args, dest) for dest in parsed.typed if hasattr(args, dest)}
+    given = dict(vars(state.keywords))
+    for name, dest in DESTS.items():
+        # A flag that someone else declared again has lost our keyword as its default.
+        if hasattr(args, dest) and (dest in typed or dest not in parsed.foreign):
+            given[name] = getattr(args, dest)
+    fusion = {name: value for name, value in given.items() if name not in YARN_OPTIONS}
+    if {"rope_scaling_type", "longrope_freqs_type"} <= set(parsed.foreign):
+        mindspeed.hand_over_yarn(args, given, typed)
+        ours = {dest: value for dest, value in typed.items() if dest in DESTS.values()}
+        state.set_flags(Options(**fusion), ours | {"rope_scaling_type": None})
+        return
     for dest in set(parsed.foreign) - set(DESTS.values()):
         typed.pop(dest, None)
-    given = vars(state.keywords) | {
-        name: getattr(args, dest) for name, dest in DESTS.items() if hasattr(args, dest)
-    }
-    fusion = {name: value for name, value in given.items() if name not in YARN_OPTIONS}
     spellings.translate(args, typed, given["rope_scaling_type"])
 
     saved = checkpoints.saved_arguments(args)

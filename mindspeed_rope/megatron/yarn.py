@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib
 import math
 import threading
 from collections.abc import Callable
@@ -182,13 +181,8 @@ def scope(config: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _wrap_layer_call(stock: Callable[..., Any]) -> Callable[..., Any]:
-    attention = importlib.import_module("megatron.core.transformer.attention").Attention
-    inherited = "__call__" not in vars(attention)
-
     def __call__(layer: Any, *args: Any, **kwargs: Any) -> Any:
         with scope(layer.config):
-            if inherited:  # Looked up now, so that a subclass's other bases and tracers are heard.
-                return super(attention, layer).__call__(*args, **kwargs)
             return stock(layer, *args, **kwargs)
 
     return __call__

@@ -1,0 +1,5 @@
+parsed = None
+
+
+def get_full_args():
+    return parsed
