@@ -14,6 +14,7 @@ from . import (
     mindspeed,
     mla,
     options,
+    packed_mrope,
     qkv,
     releases,
     tables,
@@ -28,6 +29,7 @@ def manager() -> PatchManager:
     for part in (
         config,
         dispatcher,
+        packed_mrope,
         frameworks,
         mla,
         qkv,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -174,7 +173,7 @@ def without_heads(freqs: Tensor, t: Tensor) -> Tensor:
     return freqs.squeeze(-2) if freqs.dim() == t.dim() + 1 > 1 and freqs.shape[-2] == 1 else freqs
 
 
-def replaced(*names: str) -> dict[str, Callable[..., Any]]:
+def replaced(*names: str) -> dict[str, Any]:
     """Those of `rope_utils`' functions that are another package's at this moment."""
     held = {name: getattr(megatron.rope_utils, name, None) for name in names}
     return {name: function for name, function in held.items() if is_replaced(function, name)}
@@ -218,7 +217,8 @@ def _rows_chosen_on_device(t: Tensor, rows: int, packed: Packed, max_seqlen: Ten
         for per_token in (True, False)
     ]
     in_order = torch.arange(t.shape[0], device=t.device)
-    return torch.where(max_seqlen < rows, *(in_order if c is None else c for c in choices))
+    continuing, restarting = (in_order if choice is None else choice for choice in choices)
+    return torch.where(max_seqlen < rows, continuing, restarting)
 
 
 def _table_from_raw_mrope(raw: Tensor, config: Any) -> Tensor:

@@ -43,9 +43,9 @@ def register(patches: PatchManager) -> None:
     ):
         patches.register(f"{ROPE_UTILS}:{name}", wrap, reason, beneath=True)
     # Our config accepts apply_rope_fusion, so copies of the dispatcher must find these.
-    for name, wrap in ((calls.FUSED, _fill_fused), (calls.FUSED_THD, _fill_fused_thd)):
+    for name, fill in ((calls.FUSED, _fill_fused), (calls.FUSED_THD, _fill_fused_thd)):
         reason = "stand in for Transformer Engine where it is missing"
-        patches.register(f"{ROPE_UTILS}:{name}", wrap, reason, optional=True)
+        patches.register(f"{ROPE_UTILS}:{name}", fill, reason, optional=True)
     patches.listen(calls.observe)
 
 

@@ -134,6 +134,12 @@ def has_packed_order() -> bool:
     return not helper or "offset" in inspect.signature(helper).parameters
 
 
+def cuts_packed_mrope() -> bool:
+    """Before 0.21, mRoPE's embedding is not told that its input is packed."""
+    forward = importlib.import_module(EMBEDDINGS).MultimodalRotaryEmbedding.forward
+    return "packed_seq" not in inspect.signature(forward).parameters
+
+
 def name_mla_length(config: Any, length: int) -> None:
     """Before 0.14, MLA reads YaRN's original length from a field that holds the new one."""
     if not hasattr(config, "original_max_position_embeddings"):

@@ -129,7 +129,8 @@ def test_a_copy_of_the_dispatcher_finds_fused_functions(monkeypatch, ours_first)
     monkeypatch.setitem(sys.modules, copy.__name__, copy)
     if ours_first:
         mindspeed_rope.patch_all()
-    exec(f"from {releases.ROPE_UTILS} import *", vars(copy))
+    names = f"{BSHD}, fused_apply_rotary_pos_emb, fused_apply_rotary_pos_emb_thd"
+    exec(f"from {releases.ROPE_UTILS} import {names}", vars(copy))
     mindspeed_rope.patch_all()
     y = copy.fused_apply_rotary_pos_emb(X[:5], FREQS, interleaved=True)
     assert_rounded(y, reference.rotate_by(X[:5], FREQS[:5], "interleaved"))

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
 
 from mindspeed_rope import samples
 from tests import reference
@@ -32,6 +34,23 @@ def test_each_packed_mrope_token_reads_its_own_angles(rope, as_rank):
                 y = rope.apply_rotary_pos_emb(x, table, config, cu, **bound)
             assert calls == {KERNELS: 1}
             assert_rounded(y, reference.rotate_by(x, own[:, 0]))
+
+
+def test_a_packed_mrope_model_rotates_a_ranks_tokens_as_it_does_them_all(rope, as_rank):
+    cu, keys = torch.tensor(CU, device=DEVICE), []
+    tokens, positions = torch.randint(256, (1, 40)).to(DEVICE), torch.randint(50, (3, 1, 40))
+    model = samples.gpt(mrope_config(num_layers=1), DEVICE, position_embedding_type="mrope")
+    attention = model.decoder.layers[0].self_attention
+    attention.core_attention.forward = lambda q, k, *_, **__: keys.append(k) or q.flatten(-2)
+    own = reference.packed_rows(CU, True, 2, 1)
+    for rows in (slice(None), own):
+        packed = PackedSeqParams("thd", cu, cu, max_seqlen_q=40, max_seqlen_kv=40)
+        model(tokens[:, rows], positions.to(DEVICE), None, packed_seq_params=packed)
+        as_rank(1, 2)
+        model.rotary_pos_emb.cp_group = group = parallel_state.get_context_parallel_group()
+        for name in {"pg_collection", "model_comm_pgs"} & vars(attention).keys():
+            getattr(attention, name).cp = group
+    torch.testing.assert_close(keys[1], keys[0][own])
 
 
 def test_a_longer_table_gives_its_first_rows(rope):
