@@ -26,7 +26,11 @@ def test_a_healthy_machine(capsys):
     assert cli.main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["passed"] and report["versions"]["megatron"].startswith("megatron-core 0.")
-    assert {patch["state"] for patch in report["patches"]} == {"applied"}
+    # Some patches wait for a framework, and some are for older releases.
+    assert {p["state"] for p in report["patches"]} == {"applied", "waiting", "not needed"}
+    assert all(
+        p["state"] == "applied" for p in report["patches"] if "embeddings.rope_utils" in p["target"]
+    )
     assert [b["name"] for b in report["backends"] if b["usable"]] == ["torch", "numba"]
     trained = [check for check in report["checks"] if check["name"].startswith("GPT")]
     assert len(trained) == 3 and all("{'numba': 24}" in check["detail"] for check in trained)
