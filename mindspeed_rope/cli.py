@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import signal
 import sys
+from collections.abc import Callable
+from importlib import metadata
 
 from .errors import ParametersInvalid
 from .patching import PatchError
@@ -22,13 +25,32 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="mindspeed-rope", description="Fused rotary position embedding for Megatron."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     # Each command parses its own arguments, most of which may be Megatron's.
     command = parser.parse_args(argv[:1]).command
+    module = f"{__package__}.{_COMMANDS[command][0]}"
+    return exit_status(
+        f"mindspeed-rope {command}", lambda: importlib.import_module(module).main(argv[1:])
+    )
+
+
+def exit_status(program: str, command: Callable[[], int | None]) -> int:
+    """Run `command`. Bad input and Ctrl-C are one line on standard error, not a traceback."""
     try:
-        return importlib.import_module(f"{__package__}.{_COMMANDS[command][0]}").main(argv[1:])
+        return command() or 0
     except (ParametersInvalid, PatchError) as error:
-        print(f"mindspeed-rope {command}: error: {error}", file=sys.stderr)
+        print(f"{program}: error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _version() -> str:
+    try:
+        return metadata.version("mindspeed-rope")
+    except metadata.PackageNotFoundError:
+        return "(a source tree that is not installed)"

@@ -7,14 +7,16 @@ torchrun --nproc-per-node 2 scripts/pretrain_gpt.py --tensor-model-parallel-size
 
 import sys
 
-from mindspeed_rope import ParametersInvalid, patch_all
+from mindspeed_rope import patch_all
+from mindspeed_rope.cli import exit_status
 from mindspeed_rope.pretrain.command import prepared
 
+
+def main() -> None:
+    with prepared(sys.argv[1:]) as train:
+        patch_all()
+        train()
+
+
 if __name__ == "__main__":
-    try:
-        with prepared(sys.argv[1:]) as train:
-            patch_all()
-            train()
-    except ParametersInvalid as error:
-        print(f"pretrain_gpt.py: error: {error}", file=sys.stderr)
-        sys.exit(2)
+    sys.exit(exit_status("pretrain_gpt.py", main))

@@ -58,7 +58,7 @@ def command_line(request: Request, parser: Parser) -> list[str]:
             f"pretrain does not support --{min(unsupported)}; use your own script with "
             "`mindspeed-rope run SCRIPT ...`"
         )
-    if request.documents and "data-cache-path" in request.given:
+    if request.corpus and "data-cache-path" in request.given:
         raise ParametersInvalid(
             "--data-cache-path needs --data-path or --mock-data: each rank indexes a text in memory"
         )
@@ -94,6 +94,8 @@ def _dependent_defaults(args: Namespace, given: set[str]) -> dict[str, object]:
     if args.context_parallel_size > 1 and (args.dataloader_inter_document_masking or args.sft):
         # Padding leaves the ranks unequal numbers of tokens, so their means must not be averaged.
         defaults["calculate-per-token-loss"] = True
+    if args.position_embedding_type == "mrope" and not args.multi_latent_attention:
+        defaults["use-fused-rotary-pos-emb"] = True  # Megatron's own default covers only "rope".
     evaluates = args.eval_iters > 0 and given & {"eval-iters", "eval-interval", "skip-train"}
     defaults["eval-iters"] = 10 if evaluates else 0
     defaults["split"] = "9,1,0" if evaluates or args.full_validation else "1,0,0"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import tempfile
 import traceback
@@ -37,7 +38,7 @@ def pretrain_gpt(request: Request) -> None:
     argv = command_line(request, megatron_parser())
     with tempfile.TemporaryDirectory(prefix="mindspeed-rope-") as scratch:
         prefix = str(Path(scratch, "text"))
-        if request.documents:
+        if request.corpus:
             # With an empty cache path each rank keeps its indices in memory: nodes share no files.
             argv = ["--data-path", prefix, "--data-cache-path=", *argv]
         args, config = _configure(argv, request.verbose)
@@ -45,10 +46,10 @@ def pretrain_gpt(request: Request) -> None:
             _check_writable(args.save)
 
         def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
-            if request.documents and not Path(f"{prefix}.idx").exists():
-                bounds = config.data.dataset.split_matrix
-                text.check_split(len(request.documents), args.split, bounds)
-                text.write_dataset(request.documents, prefix, args, get_tokenizer())
+            if request.corpus and not Path(f"{prefix}.idx").exists():
+                as_bytes = args.tokenizer_type == "NullTokenizer"
+                count = text.write_dataset(request.corpus, prefix, get_tokenizer(), as_bytes)
+                text.check_split(count, args.split, config.data.dataset.split_matrix)
             return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=lambda **_: True)
 
         datasets.is_distributed = True  # type: ignore[attr-defined]
@@ -67,6 +68,15 @@ def _check_writable(folder: str) -> None:
         raise ParametersInvalid(f"cannot write to --save {folder}: {error.strerror}") from error
 
 
+def _check_sections(args: Namespace) -> None:
+    pairs = math.ceil(int(args.kv_channels * args.rotary_percent) / 2)
+    if sum(args.mrope_section) != pairs or min(args.mrope_section) < 0:
+        raise ParametersInvalid(
+            f"--mrope-section must share out the {pairs} pairs of channels that a head rotates, "
+            f"got {args.mrope_section}"
+        )
+
+
 def _configure(argv: list[str], verbose: bool) -> tuple[Namespace, Any]:
     try:
         with mock.patch.object(sys, "argv", [sys.argv[0], *argv]):
@@ -76,6 +86,8 @@ def _configure(argv: list[str], verbose: bool) -> tuple[Namespace, Any]:
                 "--transformer-impl transformer_engine needs Transformer Engine, which is not "
                 "installed; leave the flag out to use Megatron's local layers"
             )
+        if args.position_embedding_type == "mrope" and not args.multi_latent_attention:
+            _check_sections(args)
         if args.sft or args.dataloader_inter_document_masking:
             # Pipeline stages cannot work out a packed row's shape from the flags.
             args.variable_seq_lengths = args.pipeline_model_parallel_size > 1

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 import mindspeed_rope
 from mindspeed_rope import portable
@@ -19,6 +23,8 @@ from mindspeed_rope.portable import adaptors
 @contextlib.contextmanager
 def launched(flags: set[str], script: Path | None = None) -> Iterator[None]:
     """Run a job whose command line has the flags named in `flags`, and is `script`'s if given."""
+    # Registered before the script's own exit handlers, which may use the group, to run after them.
+    atexit.register(_leave_group, finished := threading.Event())
     _prepare_environment(flags)
     if script:
         adaptors.import_those_of(script)
@@ -34,12 +40,20 @@ def launched(flags: set[str], script: Path | None = None) -> Iterator[None]:
         yield
     except SystemExit as stop:  # Megatron ends this way at --exit-interval and the like.
         if not stop.code:
+            finished.set()
             _summarise(losses)
         raise
     else:
+        finished.set()
         _summarise(losses)
     finally:
         patches.undo()
+
+
+def _leave_group(finished: threading.Event) -> None:
+    # After a failure, other ranks may be inside a collective, and NCCL would wait for them.
+    if dist.is_initialized() and (finished.is_set() or dist.get_world_size() == 1):
+        dist.destroy_process_group()
 
 
 def _prepare_environment(flags: set[str]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +20,8 @@ class Setting(NamedTuple):
 
     @property
     def truth(self) -> bool | None:
-        """The value as a switch's, where none at all is true. None if it is not yes or no."""
-        return yaml.SafeLoader.bool_values.get(" ".join(self.values).lower() or "true")
+        """The value as a switch's. None if it is not yes or no."""
+        return yaml.SafeLoader.bool_values.get(" ".join(self.values).lower())
 
 
 def read_preset(path: Path) -> dict[str, Setting]:
@@ -39,6 +41,8 @@ def read_preset(path: Path) -> dict[str, Setting]:
         raise ParametersInvalid(
             f"preset {path} is not UTF-8 text ({error.reason} at position {error.position})"
         ) from error
+    except RecursionError:
+        raise ParametersInvalid(f"preset {path}: a flag's value is nested too deeply") from None
     if not isinstance(root, yaml.MappingNode):
         raise ParametersInvalid(f"preset {path} must hold lines of the form 'flag-name: value'")
 
@@ -51,5 +55,21 @@ def read_preset(path: Path) -> dict[str, Setting]:
         name = key.value.lstrip("-").replace("_", "-")
         if name in settings:
             raise ParametersInvalid(f"{origin}: {name} is set twice")
-        settings[name] = Setting([item.value for item in items if item.value], origin)
+        if not items or any(map(_is_null, items)):
+            raise ParametersInvalid(
+                f"{origin}: {name} has no value; give it one (true, for a switch) or remove it"
+            )
+        settings[name] = Setting([_expanded(item.value, origin) for item in items], origin)
     return settings
+
+
+def _is_null(node: yaml.ScalarNode) -> bool:
+    return node.tag == "tag:yaml.org,2002:null" or (node.value == "None" and not node.style)
+
+
+def _expanded(value: str, origin: str) -> str:
+    """`value` as a shell would pass it on: with `~` and environment variables filled in."""
+    for name in re.findall(r"\$\{?([A-Za-z_]\w*)", value):
+        if name not in os.environ:
+            raise ParametersInvalid(f"{origin}: the environment variable {name} is not set")
+    return os.path.expandvars(os.path.expanduser(value))

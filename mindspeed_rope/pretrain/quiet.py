@@ -1,4 +1,4 @@
-"""Hide Megatron's start-up output, and nothing that reports progress or trouble."""
+"""Hide the lines and warnings that every Megatron job prints. Anything unforeseen is shown."""
 
 from __future__ import annotations
 
@@ -7,21 +7,32 @@ import logging
 import re
 import sys
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from mindspeed_rope.errors import ParametersInvalid
-
-_SHOWN = re.compile(
-    r"^mindspeed-rope|iteration +\d+/|(validation|test) loss at|successfully (saved|loaded)"
-    r"|exiting|will start from random|\b(error|exception|traceback|fail(ed|ure)?|warning)\b",
-    re.IGNORECASE,
+# How routine lines of standard output begin, after any indentation.
+_ROUTINE_LINES = (
+    r"-*$",
+    # The flags.
+    r"using world size: |setting global batch size |Number of virtual stages ",
+    r"accumulate and all-reduce gradients in |using torch\.\w+ for parameters",
+    r"-+ (end of )?arguments -+$|(?<=^  )[a-z_]\w* \.* ",
+    # Start-up.
+    r"> (initializ(ing|ed)|setting random|compiling|building|finished|padded|number of param)",
+    r">>> done with |Finished training-kernel |time to initialize |done with setup |training \.{3}",
+    r"> datasets target sizes|(train|validation|test): +\d+$|Overwriting rerun_state_machine\.",
+    r"\[(before|after) .*\] datetime: ",
+    # Memory.
+    r"\[Rank \d+\] \(.*\) memory \(MB\) \||(Total n|N)umber of (active )?parameters in ",
+    r"compute_activation_memory|(Activation|Theoretical) memory footprint|Number of in-flight ",
+    # Checkpoints and evaluation, whose outcomes have lines of their own.
+    r"(\[.*\] )?saving checkpoint at |loading (distributed )?checkpoint from |checkpoint version ",
+    r"(Storing|Loading) distributed optimizer |sharded_state_dict metadata ",
+    r"Broadcasting \w+ from rank |Evaluating (on|iter) \d",
 )
-_ARGUMENT_TABLE = re.compile(r"^  \w+ \.{3,} ")
+_ROUTINE_LINE = re.compile(rf"\s*({'|'.join(_ROUTINE_LINES)})")
 
-# Warnings are hidden one by one, so that an unforeseen one is always shown.
-_ROUTINE = re.compile(
+_ROUTINE_WARNING = re.compile(
     r"(Transformer Engine|Apex|absl\.logging).* not installed"
     r"|Only transformer-engine.* supports MoE experts"
     r"|MimoModelConfig is experimental"
@@ -34,6 +45,9 @@ _ROUTINE = re.compile(
     r"|'pin_memory' argument is set as true but no accelerator"
     r"|assuming the intent is to load in a single process|argument order of load has been changed"
     r"|`torch\.distributed\.\w+` is deprecated"
+    r"|Setting args\.overlap_p2p_comm and args\.align_param_gather to False"
+    r"|are replaced with torch\.Tensor\.npu|will be disabled by transfer_to_npu"
+    r"|get_device_capability is only for compatibility"
 )
 _ROUTINE_LOGGERS = (
     "megatron.core.datasets.gpt_dataset",
@@ -44,20 +58,17 @@ _ROUTINE_LOGGERS = (
 
 
 class _Filter:
-    """A text stream that passes on the lines worth showing and remembers the latest others."""
+    """A text stream that drops routine lines."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.pending = ""
-        self.hidden: deque[str] = deque(maxlen=20)
 
     def write(self, text: str) -> int:
         *lines, self.pending = (self.pending + text).split("\n")
         for line in lines:
-            if _SHOWN.search(line) and not (_ARGUMENT_TABLE.match(line) or _ROUTINE.search(line)):
+            if not (_ROUTINE_LINE.match(line) or _ROUTINE_WARNING.search(line)):
                 print(line, file=self._stream, flush=True)
-            else:
-                self.hidden.append(line)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -65,12 +76,12 @@ class _Filter:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not _ROUTINE.search(record.getMessage())
+    return not _ROUTINE_WARNING.search(record.getMessage())
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Filter standard output and routine warnings. After a crash, show the last hidden lines."""
+    """Filter standard output, warnings, and Megatron's log below the level of a warning."""
     output = _Filter(sys.stdout)
     loggers = [logging.getLogger(name) for name in _ROUTINE_LOGGERS]
     for logger in loggers:
@@ -78,18 +89,20 @@ def quiet() -> Iterator[None]:
     megatron = logging.getLogger("megatron")
     level = megatron.level
     megatron.setLevel(logging.WARNING)
+    show = warnings.showwarning
+
+    # Not a warnings filter, which those that torch_npu adds later would outrank.
+    def show_news(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        if not _ROUTINE_WARNING.search(str(message)):
+            show(message, *args, **kwargs)
+
     try:
         with contextlib.redirect_stdout(output), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", f".*({_ROUTINE.pattern})")
+            warnings.showwarning = show_news
             yield
-    except BaseException as error:
-        explained = isinstance(error, ParametersInvalid | KeyboardInterrupt)
-        finished = isinstance(error, SystemExit) and not error.code
-        if (output.hidden or output.pending) and not (explained or finished):
-            print("mindspeed-rope: Megatron's last output (--verbose shows all):", file=sys.stderr)
-            print(*output.hidden, output.pending, sep="\n", file=sys.stderr)
-        raise
     finally:
+        if output.pending:
+            output.write("\n")
         megatron.setLevel(level)
         for logger in loggers:
             logger.removeFilter(_is_news)

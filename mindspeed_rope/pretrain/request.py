@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import NoReturn
 
 from mindspeed_rope.errors import ParametersInvalid
 from mindspeed_rope.pretrain.preset import Setting, read_preset
-from mindspeed_rope.pretrain.text import read_documents
+from mindspeed_rope.pretrain.text import Corpus
 
 _SOURCES = (
     "text mock-data data-path data-args-path per-split-data-args-path "
@@ -53,7 +54,7 @@ class Request:
     """The command line, less our own options."""
     preset: dict[str, Setting]
     """The preset, less what the command line sets aside."""
-    documents: list[str] | None
+    corpus: Corpus | None
     """The text to train on, or None when one of Megatron's data flags was given."""
     verbose: bool
     help_megatron: bool
@@ -66,20 +67,31 @@ class Request:
 
 def read_request(argv: Sequence[str]) -> Request:
     """Read the command line, and the preset and text files that it names."""
-    own, typed = _parser().parse_known_args(argv)
+    own, typed = _parser().parse_known_args([_with_home(word) for word in argv])
     preset = remaining(read_preset(own.preset) if own.preset else {}, flag_names(argv))
-    listed = preset.pop("text", None)
-    if listed and not listed.values:
-        raise ParametersInvalid(f"{listed.origin}: text needs at least one file")
+    listed, keyed = preset.pop("text", None), preset.pop("json-key", None)
     files = own.text or [Path(value) for value in (listed.values if listed else [])]
+    if keyed and len(keyed.values) > 1:
+        raise ParametersInvalid(f"{keyed.origin}: json-key takes one key")
+    if own.json_key and not files:
+        raise ParametersInvalid("--json-key needs --text")
+    key = own.json_key or (keyed.values[0] if keyed else Corpus.json_key)
 
     given = _given(typed, preset) | ({"text"} if files else set())
     sources = [min(given & source) for source in _ALTERNATIVES[0] if given & source]
     if len(sources) > 1:
         raise ParametersInvalid(f"give one source of data, not --{' and --'.join(sources)}")
     _check_datasets(typed, preset)
-    documents = read_documents(files) if files or not sources else None
-    return Request(typed, preset, documents, own.verbose, own.help_megatron)
+    corpus = Corpus(files, key) if files or not sources else None
+    if corpus:
+        corpus.check()
+    return Request(typed, preset, corpus, own.verbose, own.help_megatron)
+
+
+def _with_home(word: str) -> str:
+    """A shell expands the tilde in `--save ~/x`, and not in `--save=~/x`."""
+    flag, equals, value = word.partition("=")
+    return flag + equals + os.path.expanduser(value) if flag.startswith("--") else word
 
 
 def flag_names(argv: Iterable[str]) -> set[str]:
@@ -137,7 +149,8 @@ def _parser() -> Parser:
     )
     add = parser.add_argument
     add("--preset", type=Path, metavar="FILE", help="a YAML file of Megatron flags")
-    add("--text", type=Path, metavar="FILE", nargs="+", action="extend", help="UTF-8 text to learn")
+    add("--text", type=Path, metavar="FILE", nargs="+", action="extend", help="UTF-8 text or JSONL")
+    add("--json-key", metavar="KEY", help="where a JSONL record has its text (default: text)")
     add("--verbose", action="store_true", help="show all of Megatron's output")
     add("--help-megatron", action="store_true", help="list Megatron's flags and ours, and exit")
     return parser

@@ -43,6 +43,9 @@ def forward_step(
 
     mine = tokens_of_rank(lengths, size, parallel_state.get_context_parallel_rank())
     tokens, labels, loss_mask, positions = (batch[key][:, mine].cuda() for key in _PER_TOKEN)
+    if args.position_embedding_type == "mrope":
+        # Text is at the same position in time, height and width. Megatron takes out a rank's share.
+        positions = batch["position_ids"].cuda().expand(3, -1, -1)
     mask = batch["attention_mask"][:, :, mine].cuda() if "attention_mask" in batch else None
     losses = model(
         tokens, positions, mask, labels=labels, loss_mask=loss_mask, packed_seq_params=packed

@@ -1,5 +1,6 @@
 """Saving and resuming, with the patch and in a process that cannot import this package."""
 
+import functools
 import sys
 
 import pytest
@@ -7,21 +8,31 @@ import pytest
 from tests.pretrain.trainer_jobs import PRETRAIN, ROOT, TINY, launch
 
 DROPOUT = ["--hidden-dropout", 0.1, "--attention-dropout", 0.1]
+DISTRIBUTED = ["--bf16", "--use-distributed-optimizer"]
 HALF_WAY = ["--exit-interval", 2, "--save-interval", 2]
 
 
 @pytest.mark.parametrize(
-    "flags", [DROPOUT, ["--bf16", "--use-distributed-optimizer"]], ids=["dropout", "distributed"]
+    ("flags", "host", "ranks"),
+    [
+        pytest.param(DROPOUT, "cpu", 1, id="dropout"),
+        pytest.param(DISTRIBUTED, "cpu", 1, id="distributed", marks=pytest.mark.slow),
+        pytest.param(DROPOUT, "ascend", 1, id="ascend", marks=pytest.mark.slow),
+        pytest.param(DROPOUT + DISTRIBUTED, "ascend", 2, id="two npus", marks=pytest.mark.slow),
+    ],
 )
-def test_resuming_continues_exactly(tmp_path, flags):
-    job = [*PRETRAIN, *TINY, *flags]
-    whole = launch(*job)
-    first = launch(*job, *HALF_WAY, "--save", tmp_path)
-    second = launch(*job, "--load", tmp_path)
+def test_resuming_continues_exactly(tmp_path, flags, host, ranks):
+    job = functools.partial(launch, *PRETRAIN, *TINY, *flags, host=host, ranks=ranks)
+    whole = job()
+    first = job(*HALF_WAY, "--save", tmp_path)
+    second = job("--load", tmp_path)
 
-    assert "successfully saved" in first.out
     assert "in 2 iterations" in first.out
-    assert "successfully loaded" in second.out
+    assert not first.group_left
+    if ranks == 1:  # The first rank prints these.
+        assert "successfully saved" in first.out
+        assert "successfully loaded" in second.out
+        assert max(len(part.out.splitlines()) for part in (first, second)) < 10
     assert first.losses + second.losses == whole.losses
     assert all(weight.equal(whole.weights[name]) for name, weight in second.weights.items())
 
@@ -35,6 +46,7 @@ def stock_script(tmp_path):
         "pretrain/*.py",
         "errors.py",
         "patching.py",
+        "import_hook.py",
         "megatron/releases.py",
     ):
         for source in (ROOT / "mindspeed_rope").glob(part):
@@ -57,6 +69,7 @@ def _forbid_this_package():
     sys.modules["mindspeed_rope"] = None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torch_dist", "torch"])
 def test_checkpoints_pass_between_patched_and_stock(tmp_path, stock_script, layout):
     folder = tmp_path / "checkpoints"

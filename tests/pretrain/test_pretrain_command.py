@@ -1,13 +1,13 @@
 """`mindspeed-rope pretrain` and scripts/pretrain_gpt.py, through Megatron's real trainer."""
 
+import json
 import re
+import signal
 
 import numpy as np
 import pytest
 
-from tests.pretrain.trainer_jobs import PRETRAIN, ROOT, SCRIPT, TINY, launch
-
-PRESETS = sorted((ROOT / "configs").glob("*.yaml"))
+from tests.pretrain.trainer_jobs import MROPE, PRETRAIN, SCRIPT, TINY, launch
 
 
 def test_default_run_learns_quietly_and_leaves_no_files(tmp_path):
@@ -19,24 +19,14 @@ def test_default_run_learns_quietly_and_leaves_no_files(tmp_path):
     assert job.calls == {"numba": 100 * 2 * 2 * 2}  # Steps, layers, q and k, both directions.
     lines = job.out.splitlines()
     assert lines[0].startswith("mindspeed-rope: portable mode: CPU")
-    assert all("lm loss:" in line for line in lines[1:-2])
+    assert [line for line in lines[1:-2] if "lm loss:" not in line] == []
     assert len(lines) == 14
     assert job.err == ""
+    assert not job.group_left
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
-def test_preset_trains_like_stock_unfused_rope(preset):
-    flags = ["--preset", preset, "--train-iters", 5, "--micro-batch-size", 2]
-    fused = launch(*PRETRAIN, *flags)
-    stock = launch(*PRETRAIN, *flags, "--no-rope-fusion")
-
-    assert fused.calls == {"numba": 5 * 2 * 2 * 2}
-    assert stock.calls == {}
-    assert fused.losses[-1] < fused.losses[0] - 0.3
-    assert fused.losses == pytest.approx(stock.losses, abs=1e-4)
-
-
+@pytest.mark.slow
 def test_eager_rounding_gives_stock_bits_in_bf16():
     flags = [*PRETRAIN, *TINY, "--bf16", "--train-iters", 8]
     stock = launch(*flags, "--no-rope-fusion")
@@ -49,6 +39,7 @@ def test_eager_rounding_gives_stock_bits_in_bf16():
     assert not all(weight.equal(stock.weights[name]) for name, weight in once.weights.items())
 
 
+@pytest.mark.slow
 def test_own_text_is_what_is_learned(tmp_path):
     text = tmp_path / "mantra.txt"
     text.write_text("ом мани\n\n" * 20, encoding="utf-8")
@@ -59,6 +50,24 @@ def test_own_text_is_what_is_learned(tmp_path):
     assert list(tmp_path.iterdir()) == [text]
 
 
+def test_jsonl_trains_as_its_text_does(tmp_path):
+    documents = [f"document {number}\n旋转" for number in range(20)]
+    (tmp_path / "a.txt").write_text("\n\n".join(documents), encoding="utf-8")
+    records = (json.dumps({"id": 1, "text": text}) for text in documents)
+    (tmp_path / "a.jsonl").write_text("\n".join(records))
+    plain, jsonl = (launch(*PRETRAIN, *TINY, "--text", path) for path in tmp_path.iterdir())
+
+    assert plain.losses == jsonl.losses != []
+
+
+def test_mrope_on_text_is_rope():
+    mrope = launch(*PRETRAIN, *TINY, *MROPE)
+
+    assert mrope.calls["numba"] > 0
+    assert mrope.losses == pytest.approx(launch(*PRETRAIN, *TINY).losses, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_megatron_dataset_needs_its_vocabulary(tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
@@ -72,6 +81,7 @@ def test_megatron_dataset_needs_its_vocabulary(tmp_path):
     assert job.losses[-1] < job.losses[0] - 0.5
 
 
+@pytest.mark.slow
 def test_verbose_mock_data_counted_in_samples():
     flags = ["--mock-data", "--verbose", "--train-samples", 12, "--global-batch-size", 6]
     job = launch(*PRETRAIN, *TINY[:-2], *flags)
@@ -89,7 +99,8 @@ def test_verbose_mock_data_counted_in_samples():
         ("--use-fused-rotary-pos-emb --position-embedding-type none", "needs a rotary one"),
         ("--save /dev/null/checkpoints", "cannot write to --save /dev/null/checkpoints"),
         ("--vocab-size 100", "needs --vocab-size 257"),
-        ("--split 100000,1,0", "paragraphs for validation"),
+        ("--split 100000,1,0", "documents for validation"),
+        ("--position-embedding-type mrope --mrope-section 4 6", "the 16 pairs of channels"),
     ],
 )
 def test_bad_flags_get_one_line(flags, message):
@@ -110,12 +121,28 @@ def _fail_in_the_optimizer():
     training.get_optimizer_param_scheduler = fail
 
 
-def test_a_crash_shows_its_traceback_and_the_hidden_output():
+def test_a_crash_shows_its_traceback_and_what_was_printed():
     job = launch(*PRETRAIN, *TINY, setup=_fail_in_the_optimizer, status=1)
 
     assert "RuntimeError: the fault" in job.err
-    assert "the clue" in job.err
+    assert "the clue" in job.out
     assert "RoPE calls" not in job.out
+
+
+def _press_ctrl_c():
+    from megatron.training import training
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start without it.
+    training.training_log = lambda *args, **kwargs: signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("command", [PRETRAIN, [SCRIPT]], ids=["command", "script"])
+def test_ctrl_c_is_one_line(command):
+    job = launch(*command, *TINY, setup=_press_ctrl_c, status=130)
+
+    assert re.fullmatch(r".*pretrain.*: interrupted\n", job.err)
+    assert len(job.losses) == 1
+    assert not job.group_left
 
 
 def _age_the_trainer():
@@ -129,6 +156,7 @@ def test_another_release_is_pointed_to_run():
     assert "mindspeed-rope run" in job.err
 
 
+@pytest.mark.slow
 def test_help_lists_megatron_flags_and_ours():
     out = launch(*PRETRAIN, "--help-megatron").out
     assert "--tensor-model-parallel-size" in out

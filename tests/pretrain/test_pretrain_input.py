@@ -1,17 +1,17 @@
-"""Presets, text files and flags, up to the command line that Megatron's parser gets."""
+"""Presets and flags, up to the command line that Megatron's parser gets."""
 
-import codecs
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
 from mindspeed_rope import ParametersInvalid
+from mindspeed_rope.cli import main
 from mindspeed_rope.pretrain.flags import command_line
 from mindspeed_rope.pretrain.request import Parser, read_request
 
 PRESET = "# Größe\nnum-layers: 3\nswiglu: true\nlr: 1e-3\nmrope-section: [1, 2]\n"
-TEXT = "Première ligne\n  旋转位置编码\n\nनमस्ते\n"
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,6 @@ def parse(parser, tmp_path):
         "---\n\n" + PRESET.replace("\n", "  \n\n"),
         PRESET.replace("num-layers", "num_layers").replace("lr", "--lr"),
         PRESET.replace("true", "Yes").replace("3\n", "'3'\n", 1).replace("[1, 2]", "\n- 1\n- 2"),
-        PRESET.replace(" true", ""),
     ],
 )
 def test_preset_as_people_save_it(parse, saved):
@@ -65,9 +64,20 @@ def test_preset_as_people_save_it(parse, saved):
         ("lr: 1\nnum-layer: 2", "line 2: unknown flag --num-layer; did you mean --num-layers"),
         ("rope-fusion: false", "did you mean --no-rope-fusion"),
         ("num-layers: many", "line 1: argument --num-layers: invalid int value: 'many'"),
-        ("num-layers:", "line 1: argument --num-layers: expected one argument"),
+        ("num-layers: [1, 2]", "line 1: unrecognized arguments: 2"),
+        ("num-layers:", "line 1: num-layers has no value"),
+        ("bf16:", "line 1: bf16 has no value"),
+        ("bf16: []", "line 1: bf16 has no value"),
+        ("bf16: ''", "takes true or false, got ''"),
+        *((f"save: {null}", "save has no value") for null in ("null", "NULL", "~", "None")),
+        ("text: [a.txt, null]", "text has no value"),
+        ("save: ${NOT_SET_ANYWHERE}/x", "variable NOT_SET_ANYWHERE is not set"),
+        pytest.param("lr: " + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep list"),
+        pytest.param("lr: " + "{a: " * 1000 + "}" * 1000, "nested too deeply", id="deep map"),
+        (PRESET[8:].encode("utf-16-le"), "not UTF-8"),
+        ("json-key: [a, b]", "takes one key"),
         ("swiglu: 2", "takes true or false, got '2'"),
-        ("text:", "needs at least one file"),
+        ("text:", "text has no value"),
     ],
 )
 def test_bad_preset_is_named_with_the_cause(parse, preset, message):
@@ -97,6 +107,8 @@ def test_bad_preset_is_named_with_the_cause(parse, preset, message):
         ("--eval-interval 5", None, {"eval_iters": 10, "split": "9,1,0"}),
         ("--eval-iters 0", None, {"eval_iters": 0, "split": "1,0,0"}),
         ("--use-checkpoint-args", None, {"hidden_size": None, "max_position_embeddings": None}),
+        ("", "save: 'null'", {"save": "null"}),
+        ("", "position-embedding-type: none", {"position_embedding_type": "none"}),
         ("", "swiglu: false", {"swiglu": False}),
         (
             "--context-parallel-size 2",
@@ -123,6 +135,7 @@ def test_typed_flags_beat_preset_and_defaults(parse, typed, preset, expected):
         ("--lr fast", "--lr: invalid float value"),
         ("notes.txt", "unrecognized arguments: notes.txt"),
         ("--use-varlen-dataset", "mindspeed-rope run"),
+        ("--json-key body", "--json-key needs --text"),
         ("--data-cache-path cache", "--data-cache-path needs --data-path"),
     ],
 )
@@ -133,37 +146,23 @@ def test_bad_command_line(parse, typed, message):
 
 def test_a_source_that_is_switched_off_leaves_the_built_in_text(tmp_path):
     (tmp_path / "mine.yaml").write_text("mock-data: false")
-    assert read_request(["--preset", str(tmp_path / "mine.yaml")]).documents
-
-
-def documents(tmp_path, saved):
-    path = tmp_path / "mine.txt"
-    path.write_bytes(saved)
-    return read_request(["--text", str(path)]).documents
+    assert read_request(["--preset", str(tmp_path / "mine.yaml")]).corpus
 
 
 @pytest.mark.parametrize(
-    "saved",
-    [
-        TEXT,
-        TEXT.replace("\n", "\r\n"),
-        TEXT.replace("\n", "\r"),
-        codecs.BOM_UTF8.decode() + TEXT,
-        "\n\n" + TEXT.replace("\n\n", " \n\t\n\n\n") + "\n\n",
-        TEXT.rstrip(),
-    ],
+    ("typed", "preset"),
+    [("", "save: ~/x"), ("", "save: '~/x'"), ("", "save: $HOME/x"), ("--save=~/x", None)],
 )
-def test_text_as_people_save_it(tmp_path, saved):
-    assert documents(tmp_path, saved.encode()) == ["Première ligne\n  旋转位置编码", "नमस्ते"]
+def test_paths_may_start_at_home(parse, monkeypatch, tmp_path, typed, preset):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert parse(typed, preset).save == str(tmp_path / "x")
 
 
-@pytest.mark.parametrize(
-    ("saved", "message"),
-    [(TEXT.encode("utf-16"), "not UTF-8"), (b"caf\xe9", "at byte 3"), (b" \r\n", "holds no text")],
-)
-def test_unreadable_text_is_named_with_the_cause(tmp_path, saved, message):
-    with pytest.raises(ParametersInvalid, match=f"mine.txt.*{message}"):
-        documents(tmp_path, saved)
+def test_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert stop.value.code == 0
+    assert capsys.readouterr().out == f"mindspeed-rope {metadata.version('mindspeed-rope')}\n"
 
 
 def test_files_are_checked_before_megatron_is_imported():

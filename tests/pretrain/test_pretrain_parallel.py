@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from tests.pretrain.trainer_jobs import PRETRAIN, TINY, launch
+from tests.pretrain.trainer_jobs import MROPE, PRETRAIN, TINY, launch
+
+pytestmark = pytest.mark.slow
 
 # Megatron pads the vocabulary by tensor-parallel size; 512 needs no padding either way.
 MODEL = [*TINY, "--global-batch-size", 8, "--micro-batch-size", 2, "--vocab-size", 512]
@@ -46,6 +48,25 @@ def test_packed_input(same_start, packed_alone, kind):
 
     assert job.calls["numba"] > 0
     assert job.losses == pytest.approx(packed_alone, abs=1e-5)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_mrope_under_context_parallelism(same_start, alone, packed_alone, packed):
+    flags = [*MROPE, "--context-parallel-size=2", *(PACKED if packed else [])]
+    job = launch(*PRETRAIN, *same_start, *flags, ranks=2)
+
+    assert job.calls["numba"] > 0
+    assert job.losses == pytest.approx(packed_alone if packed else alone, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["data", "tensor-model", "pipeline-model", "context"])
+def test_on_ascend(same_start, alone, kind):
+    flags = [] if kind == "data" else [f"--{kind}-parallel-size=2"]
+    job = launch(*PRETRAIN, *same_start, *flags, ranks=2, host="ascend")
+
+    assert set(job.calls) == {"npu"}
+    assert job.losses == pytest.approx(alone, abs=1e-5)
+    assert not job.group_left
 
 
 def test_data_parallelism_under_torchrun(same_start, alone, tmp_path):

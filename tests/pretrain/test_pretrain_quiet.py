@@ -9,12 +9,16 @@ import pytest
 from mindspeed_rope.pretrain.quiet import quiet
 
 
-def test_only_progress_and_trouble_are_shown(capsys):
+def test_only_known_noise_is_hidden(capsys):
     shown = [
         " iteration       20/     200 | lm loss: 4.4 |",
         "WARNING: could not find the metadata file",
         "ERROR: the disk is full",
         "upload failed, retrying",
+        "CUDA out of memory",
+        "ValueError: bad",
+        "  indented words that nobody foresaw",
+        "> could not reach the store",
     ]
     with quiet():
         print("> initializing torch distributed ...\n  error_injection_type ...... error")
@@ -31,6 +35,7 @@ def test_only_progress_and_trouble_are_shown(capsys):
 def test_unforeseen_warnings_are_shown(caplog):
     logger = logging.getLogger("megatron.core.rerun_state_machine")
     with warnings.catch_warnings(record=True) as caught, quiet():
+        warnings.simplefilter("always")  # As libraries do on import.
         warnings.warn("Transformer Engine and Apex are not installed.", stacklevel=1)
         warnings.warn("Disabling sequence parallelism", stacklevel=1)
         logger.warning("Result validation enabled")
@@ -40,8 +45,8 @@ def test_unforeseen_warnings_are_shown(caplog):
     assert caplog.messages == ["Unexpected result nan"]
 
 
-def test_a_failing_exit_brings_back_what_was_hidden(capsys):
+def test_an_unfinished_last_line_is_shown(capsys):
     with pytest.raises(SystemExit), quiet():
         print("no space left", end="")
         sys.exit(1)
-    assert "no space left" in capsys.readouterr().err
+    assert "no space left" in capsys.readouterr().out

@@ -1,14 +1,14 @@
 """`mindspeed-rope run`, and the diff for those who would rather edit their script."""
 
+import functools
 import subprocess
 
 import pytest
 
 from mindspeed_rope import ParametersInvalid
 from mindspeed_rope.pretrain.run import main
-from tests.pretrain.trainer_jobs import ROOT, TINY, launch
+from tests.pretrain.trainer_jobs import ROOT, RUN, TINY, launch
 
-RUN = ["-m", "mindspeed_rope", "run"]
 FLAGS = """
     --num-layers 1 --max-position-embeddings 32 --micro-batch-size 2 --lr 1e-3 --eval-iters 0
     --position-embedding-type rope --mock-data --tokenizer-type NullTokenizer --vocab-size 128
@@ -57,6 +57,32 @@ def test_an_unmodified_script_trains_fused(script):
     assert job.calls == {"numba": 4 * 2 * 2}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_unmodified_script_trains_and_resumes_on_ascend(script, tmp_path, ranks):
+    job = functools.partial(launch, *RUN, script, *TINY, *FLAGS, ranks=ranks)
+    saving = ["--save", tmp_path / "saved", "--load", tmp_path / "saved", "--save-interval", 2]
+    first = job(*saving, "--exit-interval", 2, host="ascend")
+    second = job(*saving, host="ascend")
+
+    assert "chosen: nccl local" in first.out  # torch_npu turns nccl into hccl.
+    assert set(first.calls) == set(second.calls) == {"npu"}
+    assert first.losses + second.losses == pytest.approx(job().losses, abs=1e-5)
+
+
+def test_a_script_keeps_its_process_group_until_it_has_exited(tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(
+        "import atexit, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "atexit.register(lambda: print('ranks at exit:', dist.get_world_size()))\n"
+    )
+    job = launch(*RUN, script)
+
+    assert "ranks at exit: 1" in job.out
+    assert not job.group_left
+
+
 def test_typed_flags_beat_portable_defaults_and_the_exit_status_is_kept(tmp_path):
     script = tmp_path / "flags.py"
     script.write_text(
@@ -83,6 +109,7 @@ def _enable_portable():
     portable.enable()
 
 
+@pytest.mark.slow
 def test_the_diff_makes_a_script_fuse(script):
     diff = ROOT / "patches" / "pretrain_gpt.diff"
     subprocess.run(["git", "apply", diff], cwd=script.parent, check=True)
