@@ -5,14 +5,40 @@ from __future__ import annotations
 import functools
 
 from ..patching import PatchManager
-from . import config, dispatcher, flags, mla, options, qkv, releases, tables, yarn
+from . import (
+    config,
+    dispatcher,
+    embeddings,
+    flags,
+    frameworks,
+    mindspeed,
+    mla,
+    options,
+    packed_mrope,
+    qkv,
+    releases,
+    tables,
+    yarn,
+)
 
 
 @functools.cache
 def manager() -> PatchManager:
     """Every patch, declared once."""
     patches = PatchManager(releases.describe)
-    for part in (config, dispatcher, mla, qkv, tables, yarn, flags):
+    for part in (
+        config,
+        dispatcher,
+        packed_mrope,
+        frameworks,
+        mla,
+        qkv,
+        embeddings,
+        tables,
+        yarn,
+        flags,
+        mindspeed,
+    ):
         part.register(patches)
     return patches
 
@@ -42,12 +68,14 @@ def patch_all(
     """
     named = {name: value for name, value in locals().items() if value is not None}
     keywords = options.Options(**named)
-    manager().apply()
+    mindspeed.when_megatron_may_load(lambda: manager().apply())
     options.state.set_keywords(keywords, named)
 
 
 def unpatch_all() -> None:
     """Restore stock Megatron, and forget the keywords and flags."""
-    if manager().applied:
+    if mindspeed.stop_waiting():
+        options.state.clear()
+    elif manager().applied:
         manager().undo()
         options.state.clear()

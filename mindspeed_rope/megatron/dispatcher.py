@@ -43,12 +43,9 @@ def register(patches: PatchManager) -> None:
     ):
         patches.register(f"{ROPE_UTILS}:{name}", wrap, reason, beneath=True)
     # Our config accepts apply_rope_fusion, so copies of the dispatcher must find these.
-    for name, wrap in (
-        (calls.FUSED, lambda found: found or fused_apply_rotary_pos_emb),
-        (calls.FUSED_THD, lambda found: found or fused_apply_rotary_pos_emb_thd),
-    ):
+    for name, fill in ((calls.FUSED, _fill_fused), (calls.FUSED_THD, _fill_fused_thd)):
         reason = "stand in for Transformer Engine where it is missing"
-        patches.register(f"{ROPE_UTILS}:{name}", wrap, reason, optional=True)
+        patches.register(f"{ROPE_UTILS}:{name}", fill, reason, optional=True)
     patches.listen(calls.observe)
 
 
@@ -67,6 +64,11 @@ def fusing(on: bool) -> Iterator[None]:
         _thread.fusing = outer
 
 
+def is_fusing() -> bool:
+    """Whether a call without a config is to be fused now."""
+    return state.options.use_fused_rotary_pos_emb if _thread.fusing is None else _thread.fusing
+
+
 def _wrap_dispatcher(stock: Function) -> Function:
     signature = Signature(stock, releases.DISPATCHER)
     # Python binds a call much faster than `Signature` reads it.
@@ -82,16 +84,19 @@ def _wrap_dispatcher(stock: Function) -> Function:
         # This is config.fusion_wanted, without the cost of a call.
         asked = config.apply_rope_fusion or state.options.use_fused_rotary_pos_emb
         if not (asked or getattr(config, ASKED, False)):
-            return stock(*args, **kwargs)
+            with yarn.scope(config):
+                return stock(*args, **kwargs)
         if 0 < len(args) <= most and keywords.issuperset(kwargs):
             t, found = args[0], resolve(*args, **kwargs)
         else:
             call = signature.read(args, kwargs)
             if isinstance(call, str):
-                return _unfused(stock, call, args, kwargs)
+                with yarn.scope(config):
+                    return _unfused(stock, call, args, kwargs)
             t, found = call["t"], resolve(**{name: call[name] for name in releases.DISPATCHER})
         if found is None:
-            return _through_others(stock, args, kwargs)
+            with yarn.scope(config):
+                return _through_others(stock, args, kwargs)
         if found[2] is not None and t.dim() not in (2, 3):
             raise ParametersInvalid(
                 f"t has shape {list(t.shape)}; with cu_seqlens it must be "
@@ -107,12 +112,9 @@ def _wrap_bshd(stock: Function) -> Function:
 
     @functools.wraps(stock)
     def _apply_rotary_pos_emb_bshd(*args: Any, **kwargs: Any) -> Tensor:
-        if state.options.rope_scaling_type:
+        if yarn.scales_direct_calls():
             args, kwargs = signature.replace(args, kwargs, "mscale", yarn.table_scale)
-        wanted = _thread.fusing
-        if wanted is None:
-            wanted = state.options.use_fused_rotary_pos_emb
-        if not wanted or calls.replaced(calls.ROTATE_HALF):
+        if not is_fusing() or calls.replaced(calls.ROTATE_HALF):
             return stock(*args, **kwargs)
         call = signature.read(args, kwargs)
         if isinstance(call, str):
@@ -135,24 +137,30 @@ def _wrap_bshd(stock: Function) -> Function:
     return _apply_rotary_pos_emb_bshd
 
 
-def fused_apply_rotary_pos_emb(
-    t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
-) -> Tensor:
-    """Megatron's call into Transformer Engine, which ignores `transpose_output_memory` too."""
-    return rotate(t, (freqs[: t.shape[0]],), _direct_rotation(interleaved))
+def _fill_fused(found: Function | None) -> Function:
+    def fused_apply_rotary_pos_emb(
+        t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
+    ) -> Tensor:
+        """Megatron's call into Transformer Engine, which ignores `transpose_output_memory` too."""
+        return rotate(t, (freqs[: t.shape[0]],), _direct_rotation(interleaved))
+
+    return found or fused_apply_rotary_pos_emb
 
 
-def fused_apply_rotary_pos_emb_thd(
-    t: Tensor,
-    cu_seqlens: Tensor,
-    freqs: Tensor,
-    cp_size: int = 1,
-    cp_rank: int = 0,
-    interleaved: bool = False,
-) -> Tensor:
-    """The same for packed input, where every sequence starts at row 0."""
-    packed = Packed(cu_seqlens, cp_size, cp_rank, False, None)
-    return rotate(t, (freqs,), _direct_rotation(interleaved), packed)
+def _fill_fused_thd(found: Function | None) -> Function:
+    def fused_apply_rotary_pos_emb_thd(
+        t: Tensor,
+        cu_seqlens: Tensor,
+        freqs: Tensor,
+        cp_size: int = 1,
+        cp_rank: int = 0,
+        interleaved: bool = False,
+    ) -> Tensor:
+        """The same for packed input, where every sequence starts at row 0."""
+        packed = Packed(cu_seqlens, cp_size, cp_rank, False, None)
+        return rotate(t, (freqs,), _direct_rotation(interleaved), packed)
+
+    return found or fused_apply_rotary_pos_emb_thd
 
 
 def _direct_rotation(interleaved: bool) -> Rotation:
