@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..backends import load
+from ..runtime.backends import load
 
 Peer = Callable[[Tensor], Tensor]
 

@@ -4,8 +4,8 @@ import importlib
 import logging
 import warnings
 
-from .. import backends
 from ..megatron import patch_all, unpatch_all
+from ..runtime import backends
 
 warnings.simplefilter("ignore")
 importlib.import_module("torch._inductor.compile_fx")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops.norm import layernorm_scale_shift
-from ..ops.standalone import rotary_mul, rotary_position_embedding
+from ..ops.rope.standalone import rotary_mul, rotary_position_embedding
 from .case import OURS, Case, Plan, Run, compiled, contenders
 
 

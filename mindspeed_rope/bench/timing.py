@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..ops.dispatch import call_counts
+from ..runtime.execution import call_counts
 from .case import COPY, OURS, Case, Run
 
 _ROUNDS = 7

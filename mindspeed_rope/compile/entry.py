@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
 from ..errors import ParametersInvalid
-from ..ops.settings import check_choice, current
+from ..runtime.settings import check_choice, current
 from .patterns import PATTERNS
 from .rewrite import rewrite
 
@@ -94,7 +94,7 @@ class _Settings:
 
     @property
     def key(self) -> str:
-        return f"{current.backend} {current.rounding} {[*map(self._options.get, _OPTIONS)]}"
+        return f"{current().backend} {current().rounding} {[*map(self._options.get, _OPTIONS)]}"
 
 
 def _recompile_on_change(settings: _Settings) -> None:

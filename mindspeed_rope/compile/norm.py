@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backends.norm_call import Norm
 from ..ops.dispatch import differentiated
 from ..ops.norm import scale_shift_norm
-from ..ops.settings import current
+from ..runtime.settings import current
 from . import nodes
 from .nodes import known_same, value
 from .site import Site, Unfit
@@ -26,7 +26,7 @@ def fuse_norm(site: Site) -> None:
         raise Unfit("it normalizes over more than one axis")
     if not (nodes.broadcasts(gain.shape, x.shape) and nodes.broadcasts(shift.shape, x.shape)):
         raise Unfit("its scale and shift do not broadcast to the input")
-    if current.rounding == "eager":
+    if current().rounding == "eager":
         raise Unfit('no kernel has rounding="eager"')
 
     # Axes before `split` become the batch. Scale and shift are best constant along the others.

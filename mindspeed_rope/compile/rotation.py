@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..backends.call import Call, Rotation
-from ..ops.rotation import rotate
-from ..ops.settings import current
+from ..ops.rope import Rotation, rotate
+from ..runtime.settings import current
 from . import nodes, terms, views
 from .nodes import Size, known_same, same, same_shape, value
 from .site import Mismatch, Site, Unfit
@@ -51,7 +50,7 @@ def fuse_rotation(site: Site, interleaved: bool) -> None:
     # The kernel's output is contiguous, so it gets the axes in the order of the result's memory.
     order = [*sorted(range(rank - 1), key=lambda axis: -nodes.hint(result.stride(axis))), rank - 1]
     working = torch.promote_types(value(found.base).dtype, dtype)
-    if current.rounding == "eager":
+    if current().rounding == "eager":
         working = torch.promote_types(working, result.dtype)
     cut = None if same(found.size, found.width) else (int(found.start), int(found.size))
     rotation = Rotation(interleaved=interleaved)

@@ -11,8 +11,8 @@ from torch._inductor.pattern_matcher import Match
 from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .. import backends
-from ..ops.settings import current
+from ..runtime import backends
+from ..runtime.settings import current
 from . import nodes, views
 from .nodes import name, source, value
 
@@ -122,7 +122,7 @@ class Site:
 
     def require_kernel(self, device: torch.device, question: str, call: Any) -> None:
         """The torch back end runs op by op, which is slower than the code being replaced."""
-        if current.backend != "auto" or self.forced:
+        if current().backend != "auto" or self.forced:
             return
         for backend in backends.order(device.type):
             ask = getattr(backends.load(backend), question, None)

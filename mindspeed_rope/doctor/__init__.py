@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from .. import backends, samples
+from .. import samples
 from ..megatron import manager, patch_all, releases, unpatch_all
 from ..patching import PatchError
+from ..runtime import backends
 from . import checks
 
 _PACKAGES = ("mindspeed-rope", "torch", "numba", "triton", "torch-npu", "transformer-engine")

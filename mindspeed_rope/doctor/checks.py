@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends, samples
-from ..backends.call import Call, Rotation
+from .. import samples
 from ..megatron import patch_all, releases, unpatch_all
-from ..ops.dispatch import call_counts
 from ..ops.norm import scale_shift_norm
-from ..ops.regions import split_qkv
-from ..ops.rotation import rotate
-from ..ops.settings import configure
-from ..ops.standalone import rotary_mul
+from ..ops.rope import Rotation, rotate, split_qkv
+from ..ops.rope.standalone import rotary_mul
+from ..runtime import backends
+from ..runtime.execution import call_counts
+from ..runtime.settings import configure
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _ROTATIONS = {

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from ..backends.call import Rotation
 from ..errors import ParametersInvalid
 from ..ops.checks import check_float
-from ..ops.packing import packed_rows
+from ..ops.rope import Packed, Rotation
+from ..ops.rope.positions import packed_rows
+from ..ops.rope.spec import Positions
 from ..patching import home_of, name_of
 from . import releases, replacements, yarn
-from ._entry import Packed
 from .replacements import Call, is_replaced
 
-Positions = Tensor | Packed | None
+Where = Tensor | tuple[Any, ...] | None
+"""Rows, or the fields of a `Packed`: naming them would cost a Python call."""
 
 BSHD, THD = "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd"
 FUSED, FUSED_THD = "fused_apply_rotary_pos_emb", "fused_apply_rotary_pos_emb_thd"
@@ -70,7 +71,7 @@ def resolve(
     inverse: bool = False,
     mla_output_remove_interleaving: bool = False,
     max_seqlen: Any = None,
-) -> tuple[Tensor, Rotation, Positions] | None:
+) -> tuple[Tensor, Rotation, Where] | None:
     """The arguments of `rotate` for these of the dispatcher. Only t's length and rank are read.
 
     None means that the call has to run another package's function, whose meaning is unknown. This
@@ -133,7 +134,7 @@ def resolve(
     cp_size, cp_rank = cp_group.size(), cp_group.rank()
     covers_batch = rows >= tokens * cp_size
     if sections and covers_batch:
-        return freqs, rotation, Packed(cu_seqlens, cp_size, cp_rank, True, None)
+        return freqs, rotation, (cu_seqlens, cp_size, cp_rank, True, None)
 
     if max_seqlen is not None and not isinstance(max_seqlen, (int, SymInt)):
         if isinstance(max_seqlen, Tensor) and not _can_read(max_seqlen):
@@ -150,7 +151,7 @@ def resolve(
         per_token = False
     elif max_seqlen is not None and covers_batch:
         per_token = True
-    return freqs, rotation, Packed(cu_seqlens, cp_size, cp_rank, per_token, max_seqlen)
+    return freqs, rotation, (cu_seqlens, cp_size, cp_rank, per_token, max_seqlen)
 
 
 def make_rotation(
@@ -211,13 +212,11 @@ def _can_read(number: Tensor) -> bool:
 
 def _rows_chosen_on_device(t: Tensor, rows: int, packed: Packed, max_seqlen: Tensor) -> Tensor:
     """Each token's row by Megatron's rule, without waiting for `max_seqlen`."""
-    ranks = {"cp_size": packed.cp_size, "cp_rank": packed.cp_rank}
-    choices = [
-        packed_rows(packed.cu_seqlens, t, rows, per_token=per_token, **ranks)
-        for per_token in (True, False)
-    ]
-    in_order = torch.arange(t.shape[0], device=t.device)
-    continuing, restarting = (in_order if choice is None else choice for choice in choices)
+    cu_seqlens, ranks = packed.cu_seqlens.to(t.device), (packed.cp_size, packed.cp_rank)
+    continuing, restarting = (
+        packed_rows(cu_seqlens, t.shape[0], rows, Positions("packed", order, *ranks))
+        for order in ("batch", "sequence")
+    )
     return torch.where(max_seqlen < rows, continuing, restarting)
 
 

@@ -12,13 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends.call import Rotation
 from ..errors import ParametersInvalid
-from ..ops.checks import check_float, check_table
-from ..ops.dispatch import call_counts
+from ..ops.checks import check_float
+from ..ops.rope import Packed, Rotation, rotate
 from ..patching import PatchManager, home_of
+from ..runtime.execution import call_counts
 from . import calls, releases, replacements, yarn
-from ._entry import Packed, rotate
 from .calls import megatron, resolve
 from .config import ASKED
 from .options import state
@@ -189,13 +188,13 @@ def _wrap_with_cos_sin(stock: Function) -> Function:
             return stock(*args, **kwargs)
         t, interleaved = call["t"], bool(call["rotary_interleaved"])
         check_float("t", t)
-        cos, sin = (_full_table(name, call[name], t, interleaved) for name in ("cos", "sin"))
+        cos, sin = (_token_rows(name, call[name], t) for name in ("cos", "sin"))
         if cos.shape != sin.shape:
             raise ParametersInvalid(
                 f"sin has shape {list(call['sin'].shape)}; it must be cos's, "
                 f"{list(call['cos'].shape)}"
             )
-        return rotate(t, (cos, sin), Rotation(interleaved))
+        return rotate(t, (cos, sin), Rotation(interleaved, per_pair=True))
 
     return apply_rotary_pos_emb_with_cos_sin
 
@@ -238,16 +237,12 @@ def _without_flag(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any
     return tuple(map(cleared, args)), {name: cleared(value) for name, value in kwargs.items()}
 
 
-def _full_table(name: str, half: Tensor, t: Tensor, interleaved: bool) -> Tensor:
-    """A table with an entry for each channel of t's tokens, from one with an entry a pair."""
+def _token_rows(name: str, half: Tensor, t: Tensor) -> Tensor:
+    """The rows of t's tokens, from a table with an entry a pair."""
     check_float(name, half, t)
     if half.dim() != 2 or t.dim() < 2 or half.shape[0] < t.shape[0]:
         raise ParametersInvalid(
             f"{name} has shape {list(half.shape)}; for t of {list(t.shape)} it must be "
             "[at least t's tokens, half the rotary width]"
         )
-    half = half[: t.shape[0]]
-    table = half.repeat_interleave(2, -1) if interleaved else half.repeat(1, 2)
-    table = table.view(t.shape[0], *(1,) * (t.dim() - 2), table.shape[-1])
-    check_table(name, table, t)
-    return table
+    return half[(slice(t.shape[0]), *(None,) * (t.dim() - 2))]

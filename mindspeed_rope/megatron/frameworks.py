@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.dispatch import call_counts
-from ..ops.settings import current
+from ..ops.rope import rotate
 from ..patching import PatchManager
+from ..runtime.execution import call_counts
+from ..runtime.settings import current
 from . import calls, dispatcher, replacements, yarn
-from ._entry import rotate
 from .config import fusion_wanted
 
 Function = Callable[..., Any]
@@ -55,7 +55,7 @@ def _wrap_absolute(theirs: Any) -> Function:
         # Eager rounding promises the bits of their code, which may compute in fp32.
         widens = getattr(config, "apply_rotary_pos_emb_in_fp32", False)
         return not (
-            (widens and current.rounding == "eager")
+            (widens and current().rounding == "eager")
             or replacements.is_replaced(theirs.__globals__[calls.BSHD], calls.BSHD)
             or calls.replaced(calls.ROTATE_HALF)
             or (config.apply_rope_fusion and calls.replaced(calls.FUSED))

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..errors import ParametersInvalid
 from ..import_hook import ImportHook
-from ..ops.standalone import rotary_mul
+from ..ops.rope.standalone import rotary_mul
 from ..patching import PatchManager
 from . import calls, dispatcher, replacements, spellings, yarn
 from .config import ASKED, fusion_wanted

@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends.call import Rotation
 from ..errors import ParametersInvalid
-from ..ops import regions
-from ..ops.checks import check_float, check_table
-from ..ops.packing import packed_rows
+from ..ops import rope
+from ..ops.checks import check_float
+from ..ops.rope import Rotation
 from ..patching import PatchManager
 from . import releases
 from .options import state
@@ -63,7 +62,7 @@ def _wrap_hook(
 def _query(call: dict[str, Any]) -> Tensor:
     cu_seqlens = call["cu_seqlens_q"]
     q = _heads("t", call["t"], call["qk_head_dim"] + call["emb_dim"], cu_seqlens)
-    query = regions.mla_query(q, *_turn(call, q, cu_seqlens))
+    query = rope.mla_query(q, *_turn(call, q, cu_seqlens))
     return query if cu_seqlens is None else query.squeeze(1)
 
 
@@ -76,7 +75,7 @@ def _key_value(call: dict[str, Any]) -> tuple[Tensor, ...]:
             f"k_pos_emb is {shared.dtype} {list(call['k_pos_emb'].shape)}; it must have one head, "
             f"and the dtype and tokens of kv, {kv.dtype} {list(call['kv'].shape)}"
         )
-    parts = regions.mla_key_value(kv, shared, call["k_dim"], *_turn(call, kv, cu_seqlens))
+    parts = rope.mla_key_value(kv, shared, call["k_dim"], *_turn(call, kv, cu_seqlens))
     return parts if cu_seqlens is None else tuple(part.squeeze(1) for part in parts)
 
 
@@ -95,7 +94,7 @@ def _heads(
 
 def _turn(
     call: dict[str, Any], x: Tensor, cu_seqlens: Tensor | None
-) -> tuple[tuple[Tensor, Tensor], Rotation, Tensor | None]:
+) -> tuple[tuple[Tensor, Tensor], Rotation, rope.Packed | None]:
     cos, sin, width = call["cos"], call["sin"], call["emb_dim"]
     for name, table in (("cos", cos), ("sin", sin)):
         check_float(name, table, x)
@@ -108,14 +107,6 @@ def _turn(
         cos, sin = cos[: x.shape[0]], sin[: x.shape[0]]
     rows, length = None, cos.shape[0]
     if cu_seqlens is not None:
-        rows = packed_rows(
-            cu_seqlens,
-            x,
-            length,
-            per_token=call["is_per_token"](length, length),
-            max_seqlen=length,  # The layer makes its tables that long.
-            cp_size=call["cp_size"],
-            cp_rank=call["cp_rank"],
-        )
-    check_table("cos", cos, x, packed=cu_seqlens is not None)
+        per_token = call["is_per_token"](length, length)
+        rows = rope.Packed(cu_seqlens, call["cp_size"], call["cp_rank"], per_token, length)
     return (cos, sin), Rotation(bool(call["rotary_interleaved"]), mla_order=True), rows

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends.call import Rotation
 from ..errors import ParametersInvalid
-from ..ops import regions
-from ..ops.checks import check_float, check_table
+from ..ops import rope
+from ..ops.checks import check_float
+from ..ops.rope import Rotation
 from ..patching import PatchManager
 from . import releases, yarn
 
@@ -71,7 +71,7 @@ def _wrap_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def split_and_rotate(
     qkv: Tensor, q_freqs: Tensor, k_freqs: Tensor, qkv_split_arg_list: list[int]
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Query, key and value from [S, B, groups, widths], with the first two rotated."""
     check_float("qkv", qkv)
     queries, key, value = qkv_split_arg_list
@@ -82,13 +82,12 @@ def split_and_rotate(
         )
     if queries % key:
         raise ParametersInvalid(f"the query width is {queries}; it must be a multiple of {key}")
-    one_head = qkv.detach()[:, :, :1, :key]
     for name, freqs in (("q_freqs", q_freqs), ("k_freqs", k_freqs)):
         check_float(name, freqs, qkv)
         if freqs.dim() != 4:
             raise ParametersInvalid(f"{name} has shape {list(freqs.shape)}; it must have 4 axes")
-        check_table(name, freqs, one_head)
     rotation = _thread.rotation
-    return regions.split_qkv(
-        qkv, key, (q_freqs,), rotation, None if k_freqs is q_freqs else (k_freqs,)
-    )
+    if k_freqs is q_freqs:
+        return rope.split_qkv(qkv, key, (q_freqs,), rotation)
+    q, k, v = rope.split_qkv(qkv, key, (), rotation)
+    return rope.rotate(q, (q_freqs,), rotation), rope.rotate(k, (k_freqs,), rotation), v

@@ -3,6 +3,7 @@
 They share these arguments:
 
 - `tables` is (angles,), (cos, sin), or () for no rotation. It may be narrower than the head.
+  Megatron's [rows, 1, 1, width] suits an input of any rank.
 - `positions` is None if the tables broadcast to the input. Otherwise their first axis is one of
   rows, and `positions` is a `Packed`, or a tensor of each token's row. That tensor has the input's
   first axes, or 1 for those along which it does not change.
@@ -50,7 +51,7 @@ class HeadNorm(NamedTuple):
     bias: Tensor | None = None
 
 
-Where = Tensor | Packed | None
+Where = Tensor | Packed | tuple[Any, ...] | None
 
 _NO_NORM = HeadNorm()
 _BROADCAST, _IDS = Positions(), Positions("ids")

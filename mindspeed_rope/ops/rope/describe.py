@@ -143,7 +143,7 @@ def _check_tables(tables: Sequence[Layout], like: Layout, options: Options) -> i
     """Check all but how the tables fit the heads, and return the rotary width."""
     for name, table in _table_names(tables):
         check_float(name, table, like)
-        if options.positions.kind == "broadcast":
+        if not _rows_come_first(table, like, options):
             check_broadcast(name, table.shape, like.shape)
         elif len(table.shape) < 2:
             raise ParametersInvalid(
@@ -156,8 +156,12 @@ def _check_tables(tables: Sequence[Layout], like: Layout, options: Options) -> i
     return tables[0].shape[-1] * (1 + options.rotation.per_pair) if tables else 0
 
 
+def _rows_come_first(table: Layout, like: Layout, options: Options) -> bool:
+    return options.positions.kind != "broadcast" or len(table.shape) > len(like.shape) > 1
+
+
 def aligned_shape(table: Sequence[int], rank: int, indexed: bool) -> Shape:
-    """A table's shape with `rank` axes. If it is `indexed` by positions, its rows stay first."""
+    """A table's shape with `rank` axes. If it is `indexed` by token, its rows stay first."""
     rows, rest = tuple(table[: int(indexed)]), tuple(table[int(indexed) :])
     while len(rows + rest) > rank and len(rest) > 1 and rest[0] == 1:
         rest = rest[1:]
@@ -165,7 +169,7 @@ def aligned_shape(table: Sequence[int], rank: int, indexed: bool) -> Shape:
 
 
 def _aligned(table: Layout, like: Layout, options: Options) -> Layout:
-    indexed = options.positions.kind != "broadcast"
+    indexed = _rows_come_first(table, like, options)
     shape = aligned_shape(table.shape, len(like.shape), indexed)
     first, count = table.strides[: int(indexed)], len(shape) - indexed
     rest = ((0,) * count + table.strides[int(indexed) :])[-count:]

@@ -106,9 +106,11 @@ def token_rows(call: Call, tensors: Sequence[Any]) -> Tables:
     """The call's tables, with the row of each token in place of any positions."""
     tables = tuple(table for table in tensors[COS : SIN + 1] if table is not None)
     positions, index = call.options.positions, tensors[POSITIONS]
-    if positions.kind == "broadcast":
-        return tables
     rank = len(call.outputs[0].shape)
+    if positions.kind == "broadcast":
+        return tuple(
+            t.reshape(aligned_shape(t.shape, rank, True)) if t.dim() > rank else t for t in tables
+        )
     if positions.kind == "packed":
         rows = packed_rows(index, call.tokens[0], call.table_rows, positions)
         return tuple(t.reshape(aligned_shape(t.shape, rank, True))[rows] for t in tables)
