@@ -27,28 +27,25 @@ GPUS = {
 
 class Recorded(NamedTuple):
     launch: launcher.Launch
-    tensors: tuple
+    inputs: tuple
+    outputs: tuple
 
-    def variant(self, gpu="sm_90"):
+    def variant(self):
         """Launches with equal variants share their machine code."""
-        return self.launch.variant(self.tensors, GPUS[gpu])
+        return self.launch.variant(self.inputs, self.outputs)
 
     def compile(self, gpu):
         with mock.patch.object(launcher.INTERPRETED, "value", False):
-            return launcher.build(*self.variant(gpu))
+            return launcher.build(self.variant(), GPUS[gpu])
 
 
 @contextmanager
 def recording():
     """A list that collects the block's Triton launches, none of which runs."""
     launches = []
-
-    def record(launch, *tensors):
-        launches.append(Recorded(launch, tensors))
-
     with (
         mock.patch.object(launcher.INTERPRETED, "value", True),
-        mock.patch.object(launcher.Launch, "__call__", record),
+        mock.patch.object(launcher.Launch, "run_public", lambda *a: launches.append(Recorded(*a))),
         mindspeed_rope.configure(backend="triton"),
     ):
         yield launches

@@ -43,7 +43,7 @@ def _run(function, *args, **kwargs):
 @contextmanager
 def interpreting():
     """In this block, `backend="triton"` takes CPU tensors."""
-    launch = launcher.Launch.__call__
+    launch = launcher.Launch.run_public
 
     def interpret(self, *tensors):
         with mock.patch.object(JITFunction, "run", _run):
@@ -51,6 +51,6 @@ def interpreting():
 
     with (
         mock.patch.object(launcher.INTERPRETED, "value", True),
-        mock.patch.object(launcher.Launch, "__call__", interpret),
+        mock.patch.object(launcher.Launch, "run_public", interpret),
     ):
         yield
