@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_LEAST_ADVISED = 2 * _HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else float("inf")
+LEAST_ADVISED = 2 * _HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else float("inf")
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A new contiguous tensor. A large one on CPU asks for huge pages, as NumPy's arrays do.
-
-    Otherwise its page faults take several times longer than the kernel that fills it.
-    """
+    """A new contiguous tensor, in huge pages if it is a large one on CPU."""
     out = like.new_empty(tuple(shape), dtype=dtype)
-    if out.nbytes >= _LEAST_ADVISED and out.is_cpu:
-        skipped = -out.data_ptr() % _HUGE_PAGE
-        length = (out.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _madvise(out.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
+    if out.nbytes >= LEAST_ADVISED and out.is_cpu:
+        advise_huge_pages(out)
     return out
+
+
+def advise_huge_pages(tensor: Tensor) -> None:
+    """As NumPy does. Otherwise page faults take several times longer than the kernel."""
+    skipped = -tensor.data_ptr() % _HUGE_PAGE
+    length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+    _madvise(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)

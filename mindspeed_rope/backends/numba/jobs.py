@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from .formats import STREAM_ALIGNMENT
-from .runtime import JOB_HEADER, helper
+from .launcher import JOB_HEADER, helper
 
 SLOT_BYTES = 16 << 10
 """Stack space for a tile's table rows, at 8 bytes a channel."""

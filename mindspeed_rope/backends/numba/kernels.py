@@ -13,7 +13,7 @@ from . import channels
 from .addresses import copy, load_index, prefetch, scratch
 from .formats import SPLIT, load, put, rounded, store
 from .jobs import JOB, SLOT_BYTES, offset, tile_of
-from .runtime import claim, compile_kernel, helper
+from .launcher import claim, compile_kernel, helper
 from .simd import constant, every, fma, join, take, where
 from .sincos import cos_sin
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..memory import empty
 from ..norm_call import Norm
-from . import norm_kernels, runtime
+from . import launcher, norm_kernels
 from .norm_kernels import MAX_HIDDEN, Job
 from .norm_rows import BFLOAT16, FLOAT16, FLOAT32, WIDTH
 
@@ -34,7 +34,7 @@ def normalize(norm: Norm) -> Tensor:
     x = norm.x
     y = empty(x.shape, x)
     job = _job(x.shape[0] * x.shape[1], norm, y)
-    runtime.run(norm_kernels.forward_kernel(_KINDS[x.dtype]), job, y.nbytes)
+    launcher.run(norm_kernels.forward_kernel(_KINDS[x.dtype]), job, y.nbytes)
     return y
 
 
@@ -52,10 +52,10 @@ def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor 
     if summing:
         sums = empty((job.units, 2 + varies, vectors * WIDTH), x, torch.float32)
         job.sums, job.slots = sums.data_ptr(), 2 + varies
-    runtime.run(norm_kernels.backward_kernel(_KINDS[x.dtype], varies), job, 2 * x.nbytes)
+    launcher.run(norm_kernels.backward_kernel(_KINDS[x.dtype], varies), job, 2 * x.nbytes)
     if summing:
         job.claimed, job.units = 0, vectors
-        runtime.run(norm_kernels.finish_kernel(), job, sums.nbytes)
+        launcher.run(norm_kernels.finish_kernel(), job, sums.nbytes)
     return grads
 
 

@@ -35,7 +35,7 @@ from .norm_rows import (
     write,
     zeros,
 )
-from .runtime import JOB_HEADER, claim, compile_kernel, helper
+from .launcher import JOB_HEADER, claim, compile_kernel, helper
 from .simd import fma, take
 
 MAX_HIDDEN = 16384

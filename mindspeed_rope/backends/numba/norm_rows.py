@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from .addresses import copy
 from .formats import SPLIT, load, store
-from .runtime import helper
+from .launcher import helper
 from .simd import constant, shuffle, static, take, where
 
 WIDTH = 32

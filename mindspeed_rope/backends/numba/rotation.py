@@ -13,10 +13,10 @@ from torch import Tensor
 from .. import formula
 from ..call import Assembly, Call, Rotation
 from ..memory import empty
-from . import jobs, kernels, runtime
+from . import jobs, kernels, launcher
 from .formats import STREAM_ALIGNMENT
 from .jobs import Job, Layout, Move, layout
-from .runtime import FORMATS
+from .launcher import FORMATS
 
 MAX_ROTARY_DIM = 512
 """A row is one vector, so wider ones would take long to compile."""
@@ -72,7 +72,7 @@ def _run(
         job.rows = rows.data_ptr()
     for i, target in enumerate(targets):
         job.x[i], job.y[i] = pieces[i][0].data_ptr(), target
-    runtime.run(kernel, job, size)
+    launcher.run(kernel, job, size)
 
 
 @functools.lru_cache(maxsize=256)
@@ -105,7 +105,7 @@ def table_grads(call: Call, grad: Tensor, wanted: tuple[bool, bool]) -> list[Ten
     job = jobs.describe([(layout(x), layout(grad), 0)], out, out, split_shared_axes=False)
     job.x[0], job.y[0] = x.data_ptr(), grad.data_ptr()
     job.cos, job.sin = (0 if table is None else table.data_ptr() for table in sums)
-    runtime.run(kernels.table_grads_kernel(FORMATS[x.dtype], shape[3], rotation), job, x.nbytes)
+    launcher.run(kernels.table_grads_kernel(FORMATS[x.dtype], shape[3], rotation), job, x.nbytes)
     return [
         None if found is None else found.sum_to_size(table.shape)
         for found, table in zip(sums, tables, strict=True)

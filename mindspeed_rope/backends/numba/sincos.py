@@ -13,7 +13,7 @@ import numpy as np
 from numba import float32, float64, int32
 from numpy.polynomial import Chebyshev, Polynomial
 
-from .runtime import helper
+from .launcher import helper
 from .simd import convert, fma, where
 
 # Adding this to a float64 rounds it to a whole number, which lands in the low bits.
