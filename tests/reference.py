@@ -41,6 +41,17 @@ def rotate_by(x, angles, order="half", mscale=1.0, inverse=False, start=0):
     return rotate(x, angles.cos() * mscale, angles.sin() * mscale, order, start)
 
 
+def normalize(x, norm, weight=None, bias=None):
+    """A norm of each head of [..., heads, size], or of all heads together."""
+    rows = x.flatten(-2) if norm.across_heads else x
+    if norm.kind == "layer":
+        rows = rows - rows.mean(-1, keepdim=True)
+    rows = rows / ((rows * rows).mean(-1, keepdim=True) + norm.eps).sqrt()
+    if weight is not None:
+        rows = rows * (weight + norm.zero_centered)
+    return (rows if bias is None else rows + bias).reshape(x.shape)
+
+
 def packed_rows(cu_seqlens, per_token, cp_size=1, cp_rank=0):
     """The table rows of one rank's tokens, by dealing out each sequence's chunks."""
     rows = []

@@ -57,10 +57,27 @@ class Steps:
         return x.to(self.dtype)
 
     def normalize(self, x: Tensor, piece: Piece, weight: Any, bias: Any) -> Tensor:
-        y = self._standardize(x, piece)[0]
-        if weight is not None:
-            y = y * self._gain(weight, piece)
-        return (y if bias is None else y + self._over_heads(bias, piece)).to(x.dtype)
+        assert piece.norm is not None
+        gain, offset = self.affine(piece, weight, bias, x.dtype)
+        if piece.norm.across_heads:
+            y = self._standardize(x, piece)[0]
+            y = y if gain is None else y * gain
+        elif piece.norm.kind == "layer":
+            return torch.layer_norm(x, x.shape[-1:], gain, offset, piece.norm.eps)
+        else:
+            y = torch.rms_norm(x, x.shape[-1:], gain, piece.norm.eps)
+        return (y if offset is None else y + offset).to(x.dtype)
+
+    def affine(self, piece: Piece, weight: Any, bias: Any, dtype: torch.dtype) -> list[Any]:
+        """The norm's gain and offset, or None, in `dtype` and the shape that fits the piece."""
+        assert piece.norm is not None
+        gain, offset = (None if t is None else t.to(dtype) for t in (weight, bias))
+        if gain is not None and piece.norm.zero_centered:
+            gain = gain + 1
+        shape = [piece.channels]
+        if piece.norm.across_heads and self.call.head_axis:
+            shape[:0] = piece.groups * piece.heads, *[1] * (-self.call.head_axis - 2)
+        return [None if t is None else t.view(shape) for t in (gain, offset)]
 
     def normalize_backward(
         self, grad: Tensor, x: Tensor, piece: Piece, weight: Any, bias: Any
@@ -69,11 +86,12 @@ class Steps:
         assert piece.norm is not None
         unit, inverse, axes = self._standardize(x, piece)
         wide, sums = grad.to(unit.dtype), []
-        for parameter, terms in ((weight, wide * unit), (bias, wide)):
-            if parameter is not None:
-                total = terms.sum_to_size(self._over_heads(parameter, piece).shape)
-                sums.append(total.reshape(-1).to(parameter.dtype))
-        dunit = wide if weight is None else wide * self._gain(weight, piece)
+        gain, offset = self.affine(piece, weight, bias, unit.dtype)
+        if gain is not None:
+            sums.append((wide * unit).sum_to_size(gain.shape).reshape(-1).to(weight.dtype))
+        if offset is not None:
+            sums.append(wide.sum_to_size(offset.shape).reshape(-1).to(bias.dtype, copy=True))
+        dunit = wide if gain is None else wide * gain
         dx = dunit - unit * (dunit * unit).mean(axes, keepdim=True)
         if piece.norm.kind == "layer":
             dx = dx - dunit.mean(axes, keepdim=True)
@@ -89,17 +107,6 @@ class Steps:
             x = x - x.mean(axes, keepdim=True)
         inverse = torch.rsqrt(x.square().mean(axes, keepdim=True) + piece.norm.eps)
         return x * inverse, inverse, axes
-
-    def _gain(self, weight: Tensor, piece: Piece) -> Tensor:
-        gain = self._over_heads(weight, piece).to(torch.promote_types(weight.dtype, torch.float32))
-        return gain + 1 if piece.norm and piece.norm.zero_centered else gain
-
-    def _over_heads(self, parameter: Tensor, piece: Piece) -> Tensor:
-        """A weight or bias in the shape that broadcasts to the piece."""
-        if piece.norm and piece.norm.across_heads and self.call.head_axis:
-            between = (1,) * (-self.call.head_axis - 2)
-            return parameter.view(piece.groups * piece.heads, *between, piece.channels)
-        return parameter
 
 
 def token_rows(call: Call, tensors: Sequence[Any]) -> Tables:

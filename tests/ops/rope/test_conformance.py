@@ -1,5 +1,7 @@
 """The one rotation against float64, on every back end."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given
@@ -40,7 +42,9 @@ def check(target, x, tables, order="half", mscale=1.0, inverse=False, rows=None,
     with counting() as calls:
         y = rotate(x, tables, options(order, mscale, inverse), rows)
         grads = torch.autograd.grad(y, inputs, grad)
-    assert calls == {target.backend: 2 + (len(inputs) > 1)}
+    # apex has no kernel for the tables' gradients.
+    summing = ["torch" if target.backend == "apex" else target.backend] * (len(inputs) > 1)
+    assert calls == Counter([target.backend] * 2 + summing)
     assert y.dtype == x.dtype and y.is_contiguous()
     for now, then in zip((x, grad, *tables), before, strict=True):
         assert torch.equal(now, then)

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from mindspeed_rope import backends
+from mindspeed_rope.runtime import backends
 from tests.backends.vendor import npu_stand_in
 
 from . import hccl, npu
@@ -15,7 +15,7 @@ _installed = npu_stand_in.installed()  # Closing it, or dropping it, would remov
 _operators = _installed.__enter__().torch_npu
 npu.utils = _operators.npu.utils
 npu.is_jit_compile_false = _operators.npu.is_jit_compile_false
-backends._ORDER["cpu"] = backends._ORDER["npu"]
+backends.ORDER["cpu"] = backends.ORDER["npu"]
 
 
 def __getattr__(name):
