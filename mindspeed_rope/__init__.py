@@ -5,6 +5,7 @@ Importing this package patches nothing, and loads neither Megatron nor a kernel 
 
 from .errors import ParametersInvalid
 from .megatron import patch_all, unpatch_all
+from .ops.norm import gated_residual, gated_residual_norm, layernorm_scale_shift
 from .ops.rope.standalone import rotary_mul, rotary_mul_backward, rotary_position_embedding
 from .runtime.execution import call_counts
 from .runtime.settings import configure
@@ -13,6 +14,8 @@ __all__ = [
     "ParametersInvalid",
     "call_counts",
     "configure",
+    "gated_residual",
+    "gated_residual_norm",
     "layernorm_scale_shift",
     "patch_all",
     "rotary_mul",

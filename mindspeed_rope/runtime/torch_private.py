@@ -58,3 +58,31 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int | None:
     """A number that every in-place change raises, or None if the tensor keeps none."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+_modules = torch.nn.modules.module
+
+
+def calls_forward_only(module: Any) -> bool:
+    """Whether `module(...)` runs its class's `forward` and nothing else. If unsure, it does not."""
+    try:
+        return not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or _modules._global_backward_pre_hooks
+            or "forward" in module.__dict__
+            or type(module).__call__ is not torch.nn.Module.__call__
+        )
+    except AttributeError:
+        return False
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function

@@ -138,7 +138,7 @@ def _with(layernorm, **attributes):
 
 
 BAD = [
-    ("layernorm", torch.nn.RMSNorm(8), "layernorm is a RMSNorm"),
+    ("layernorm", torch.nn.GroupNorm(2, 8), "layernorm is a GroupNorm"),
     ("layernorm", LayerNorm(6), r"normalized_shape \[6\]; it must be \[8\]"),
     ("layernorm", LayerNorm((3, 8)), r"normalized_shape \[3, 8\]"),
     ("layernorm", LayerNorm(8, device="meta"), "weight is on device meta"),
@@ -154,12 +154,12 @@ BAD = [
         (name, value, f"{name} {message}")
         for name in ("scale", "shift")
         for value, message in [
-            (None, "is a NoneType"),
+            (1.0, "is a float"),
             (torch.ones(2, 8, device="meta"), "is on device meta"),
             (torch.ones(2, 8, dtype=torch.complex64), "has dtype"),
             *(
                 (torch.ones(shape), "has shape")
-                for shape in [(8,), (1, 8), (3, 8), (2, 1), (2, 2, 8), (2, 3, 7), (2, 1, 1, 8)]
+                for shape in [(), (7,), (3, 8), (2, 1), (2, 2, 8), (2, 3, 7), (2, 1, 1, 8)]
             ),
         ]
     ),
