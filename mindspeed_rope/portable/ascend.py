@@ -17,6 +17,13 @@ from mindspeed_rope.patching import PatchManager
 from mindspeed_rope.portable.non_cuda import ARCHITECTURE
 
 _ASCEND_950 = 260  # In get_soc_version()'s numbering.
+_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "SUM": torch.sum,
+    "AVG": torch.mean,
+    "PRODUCT": torch.prod,
+    "MIN": torch.amin,
+    "MAX": torch.amax,
+}
 
 # Switches of Triton kernels that Megatron launches on any tensor whose `is_cuda` is true.
 _TRITON_SWITCHES = (
@@ -92,16 +99,13 @@ def hiding_apex() -> Iterator[None]:
 
 
 def _reducing_float64(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
-    reductions = {"SUM": torch.sum, "AVG": torch.mean, "PRODUCT": torch.prod}
-    reductions |= {"MIN": torch.amin, "MAX": torch.amax}
-
     @functools.wraps(all_reduce)
     def reduce(
         tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
     ) -> Any:
         if tensor.dtype != torch.float64 or not _lacks_float64(group):
             return all_reduce(tensor, op, group, async_op)
-        name = next((name for name in reductions if op == getattr(dist.ReduceOp, name)), None)
+        name = next((name for name in _REDUCTIONS if op == getattr(dist.ReduceOp, name)), None)
         if name is None:
             return all_reduce(tensor, op, group, async_op)
         # HCCL gathers any dtype. Reducing in float32 instead would round Megatron's start time,
@@ -109,7 +113,7 @@ def _reducing_float64(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
         shares = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
         work = dist.all_gather(shares, tensor, group, async_op=True)
         work.wait()
-        tensor.copy_(reductions[name](torch.stack([share.cpu() for share in shares]), 0))
+        tensor.copy_(_REDUCTIONS[name](torch.stack([share.cpu() for share in shares]), 0))
         return work if async_op else None
 
     return reduce
@@ -126,7 +130,8 @@ def _knowing_hccl(get_device: Callable[..., torch.device]) -> Callable[..., torc
     def device(local_rank: int | None = None) -> torch.device:
         if dist.get_backend() != "hccl":
             return get_device(local_rank)
-        return torch.device("cuda", local_rank)  # torch_npu redirects it where it is used.
+        # torch_npu redirects it where it is used.
+        return torch.device("cuda" if local_rank is None else f"cuda:{local_rank}")
 
     return device
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.pretrain.trainer_jobs import PRETRAIN, ROOT, TINY, launch
 
+pytestmark = pytest.mark.slow
+
 DROPOUT = ["--hidden-dropout", 0.1, "--attention-dropout", 0.1]
 DISTRIBUTED = ["--bf16", "--use-distributed-optimizer"]
 HALF_WAY = ["--exit-interval", 2, "--save-interval", 2]
@@ -16,9 +18,9 @@ HALF_WAY = ["--exit-interval", 2, "--save-interval", 2]
     ("flags", "host", "ranks"),
     [
         pytest.param(DROPOUT, "cpu", 1, id="dropout"),
-        pytest.param(DISTRIBUTED, "cpu", 1, id="distributed", marks=pytest.mark.slow),
-        pytest.param(DROPOUT, "ascend", 1, id="ascend", marks=pytest.mark.slow),
-        pytest.param(DROPOUT + DISTRIBUTED, "ascend", 2, id="two npus", marks=pytest.mark.slow),
+        pytest.param(DISTRIBUTED, "cpu", 1, id="distributed"),
+        pytest.param(DROPOUT, "ascend", 1, id="ascend"),
+        pytest.param(DROPOUT + DISTRIBUTED, "ascend", 2, id="two npus"),
     ],
 )
 def test_resuming_continues_exactly(tmp_path, flags, host, ranks):
@@ -69,7 +71,6 @@ def _forbid_this_package():
     sys.modules["mindspeed_rope"] = None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torch_dist", "torch"])
 def test_checkpoints_pass_between_patched_and_stock(tmp_path, stock_script, layout):
     folder = tmp_path / "checkpoints"

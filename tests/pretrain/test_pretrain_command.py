@@ -10,6 +10,7 @@ import pytest
 from tests.pretrain.trainer_jobs import MROPE, PRETRAIN, SCRIPT, TINY, launch
 
 
+@pytest.mark.slow
 def test_default_run_learns_quietly_and_leaves_no_files(tmp_path):
     job = launch(SCRIPT, cwd=tmp_path)
 
@@ -58,6 +59,7 @@ def test_jsonl_trains_as_its_text_does(tmp_path):
     plain, jsonl = (launch(*PRETRAIN, *TINY, "--text", path) for path in tmp_path.iterdir())
 
     assert plain.losses == jsonl.losses != []
+    assert (len(jsonl.out.splitlines()), jsonl.err, jsonl.group_left) == (4, "", False)
 
 
 def test_mrope_on_text_is_rope():

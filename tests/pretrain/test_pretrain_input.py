@@ -165,6 +165,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"mindspeed-rope {metadata.version('mindspeed-rope')}\n"
 
 
+@pytest.mark.slow
 def test_files_are_checked_before_megatron_is_imported():
     program = (
         "import sys; sys.modules['megatron'] = None\n"
