@@ -34,7 +34,8 @@ def saved_arguments(args: argparse.Namespace) -> argparse.Namespace | None:
 
     def load_lazily(file: Any, *rest: Any, **kwargs: Any) -> Any:
         """The `torch` format keeps the arguments in one file with all weights."""
-        return load(file, *rest, **kwargs | {"mmap": isinstance(file, str)})
+        kwargs["mmap"] = isinstance(file, str)
+        return load(file, *rest, **kwargs)
 
     for name in ("load", "pretrained_checkpoint"):
         if not getattr(args, name, None):

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import ParametersInvalid
@@ -46,6 +47,13 @@ def register(patches: PatchManager) -> None:
     ):
         patches.register(target, wrap, reason)
     patches.register(f"{own_yarn}.get_emb", _wrap_yarn_angles, "interleaved pairs", optional=True)
+    for name in ("QwenVL", "Kimi"):
+        target = f"megatron.core.models.vision.vit_model:{name}2DRotaryEmbedding.__init__"
+        patches.register(target, _wrap_vision_init, "keep the angles in fp32", lazy=True)
+    context = "megatron.core.inference.contexts.dynamic_context:DynamicInferenceContext"
+    for name in ("query", "key"):
+        target = f"{context}.apply_rotary_emb_{name}"
+        patches.register(target, _wrap_dynamic_batching, "YaRN's scale", optional=True)
 
 
 class _Construction:
@@ -194,6 +202,41 @@ def _wrap_multimodal_forward(stock: Callable[..., Tensor]) -> Callable[..., Tens
         return angles if is_raw else _interleave(angles)
 
     return forward
+
+
+def _wrap_vision_init(stock: Callable[..., None]) -> Callable[..., None]:
+    """Stock keeps these angles in a buffer, which a cast rounds and `to_empty` destroys."""
+
+    @functools.wraps(stock)
+    def __init__(embedding: Any, *args: Any, **kwargs: Any) -> None:
+        call = _Construction(stock, embedding, args, kwargs)
+        if not call.is_ours:
+            return call.run()
+        with torch.device("cpu"):
+            call.run()
+        angles = embedding.freq_table
+        del embedding.freq_table
+        embedding.freq_table = angles.to(device=torch.cuda.current_device())
+
+    return __init__
+
+
+def _wrap_dynamic_batching(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Before 0.19, attention leaves the scale of Megatron's own YaRN out of these calls."""
+    names = list(inspect.signature(stock).parameters)
+    scale_of = releases.own_yarn_scale()
+    if scale_of is None or not {"config", "mscale"} <= set(names):
+        return stock
+
+    @functools.wraps(stock)
+    def apply_rotary_emb(*args: Any, **kwargs: Any) -> Tensor:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        config = given["config"]
+        if "mscale" not in given and not config.multi_latent_attention and fusion_wanted(config):
+            kwargs["mscale"] = scale_of(config)
+        return stock(*args, **kwargs)
+
+    return apply_rotary_emb
 
 
 def _wrap_setattr(stock: Callable[..., None]) -> Callable[..., None]:

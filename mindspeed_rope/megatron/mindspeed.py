@@ -35,6 +35,9 @@ _FUSED_ROPE = "mindspeed.core.fusions.fused_rope"
 _OPERATOR = "mindspeed.ops.npu_rotary_position_embedding"
 _LLM_ROPE = "mindspeed_llm.core.models.common.embeddings.rotary_pos_embedding"
 
+# MindSpeed always takes MLA's order from the config, whatever the release's default.
+_CONFIGS_ORDER = {"mla_rotary_interleaved": None}
+
 
 def register(patches: PatchManager) -> None:
     for target, wrap in (
@@ -144,14 +147,13 @@ def _wrap_dispatcher(theirs: Function) -> Function:
             # It would clear the flag too, for want of apex, and the request would be lost.
             config.apply_rope_fusion = False
             setattr(config, ASKED, True)
-        # It always takes MLA's order from the config, whatever the release's default.
         found = (
             known
             and wanted
             and not (config.multi_latent_attention and freqs.shape[-1] < t.shape[-1])
             and len(args) <= 3
             and kwargs.keys() <= {"cu_seqlens", "mscale", "cp_group"}
-            and calls.resolve(t, freqs, config, *args, **kwargs, mla_rotary_interleaved=None)
+            and calls.resolve(t, freqs, config, *args, **kwargs | _CONFIGS_ORDER)
         )
         if found:
             return dispatcher.rotate(t, (found[0],), found[1], found[2])

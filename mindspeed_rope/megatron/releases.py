@@ -153,6 +153,12 @@ def default_mla_length(args: Any) -> int:
     return newer or args.max_position_embeddings
 
 
+def own_yarn_scale() -> Callable[[Any], float] | None:
+    """From 0.15: the function from a config to the scale of the position type `yarn`."""
+    module = importlib.import_module(YARN)
+    return getattr(module, "_yarn_get_concentration_factor_from_config", None)
+
+
 def yarn_enters_device() -> bool:
     """From 0.15, YaRN is built under `torch.device(...)` and honours `use_cpu_initialization`.
 

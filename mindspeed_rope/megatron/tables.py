@@ -53,7 +53,7 @@ class _Link:
 
 
 _links: weakref.WeakKeyDictionary[Any, _Link] = weakref.WeakKeyDictionary()
-_sources: weakref.WeakValueDictionary[Hashable, _Source] = weakref.WeakValueDictionary()
+_sources: weakref.WeakValueDictionary[tuple[Any, ...], _Source] = weakref.WeakValueDictionary()
 
 
 def register(patches: PatchManager) -> None:

@@ -1,5 +1,7 @@
 """The tables of Megatron's embeddings: every option counts, and caches are fresh and shared."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from megatron.core.models.common import embeddings
@@ -63,6 +65,33 @@ def test_a_hybrid_models_table_has_its_configs_pairing():
 
     angles = MambaModel(samples.config(rotary_interleaved=True)).rotary_pos_emb(5)
     assert angles[..., ::2].equal(angles[..., 1::2])
+
+
+@since(21)
+@pytest.mark.parametrize("name", ["QwenVL2DRotaryEmbedding", "Kimi2DRotaryEmbedding"])
+def test_a_vision_table_survives_a_cast_and_to_empty(name):
+    from megatron.core.models.vision import vit_model
+
+    patches = torch.arange(9, device=DEVICE)
+    embedding = getattr(vit_model, name)(16, 9).bfloat16().to_empty(device=DEVICE)
+    mindspeed_rope.unpatch_all()
+    assert embedding(patches, patches).equal(getattr(vit_model, name)(16, 9)(patches, patches))
+
+
+@since(15)
+def test_dynamic_batching_gets_the_scale_of_megatrons_own_yarn():
+    from megatron.core.inference.contexts import DynamicInferenceContext
+
+    config, key = samples.config(), torch.ones(1, 1, 1, 16, device=DEVICE)
+    config.yarn_rotary_scaling_factor, config.yarn_mscale, config.yarn_mscale_all_dim = 4, 1, 0
+    context = SimpleNamespace(
+        padded_active_token_count=1,
+        token_to_position_in_request=torch.tensor([0]),
+        is_decode_only=lambda: True,
+    )
+    context.gpu_view = context
+    y = DynamicInferenceContext.apply_rotary_emb_key(context, key, 0 * key, config, None)
+    torch.testing.assert_close(y, key * 1.138629)
 
 
 def test_a_table_follows_its_embeddings_frequencies_and_no_others():
