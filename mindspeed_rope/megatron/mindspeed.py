@@ -36,7 +36,7 @@ _OPERATOR = "mindspeed.ops.npu_rotary_position_embedding"
 _LLM_ROPE = "mindspeed_llm.core.models.common.embeddings.rotary_pos_embedding"
 
 # MindSpeed always takes MLA's order from the config, whatever the release's default.
-_CONFIGS_ORDER = {"mla_rotary_interleaved": None}
+_CONFIGS_ORDER: dict[str, Any] = {"mla_rotary_interleaved": None}
 
 
 def register(patches: PatchManager) -> None:
