@@ -6,7 +6,12 @@ Importing this package patches nothing, and loads neither Megatron nor a kernel 
 from .errors import ParametersInvalid
 from .megatron import patch_all, unpatch_all
 from .ops.norm import gated_residual, gated_residual_norm, layernorm_scale_shift
-from .ops.rope.standalone import rotary_mul, rotary_mul_backward, rotary_position_embedding
+from .ops.rope.standalone import (
+    qk_norm_rope,
+    rotary_mul,
+    rotary_mul_backward,
+    rotary_position_embedding,
+)
 from .runtime.execution import call_counts
 from .runtime.settings import configure
 
@@ -18,6 +23,7 @@ __all__ = [
     "gated_residual_norm",
     "layernorm_scale_shift",
     "patch_all",
+    "qk_norm_rope",
     "rotary_mul",
     "rotary_mul_backward",
     "rotary_position_embedding",

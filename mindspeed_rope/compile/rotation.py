@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.rope import Rotation, rotate
+from ..ops.rope.operations import ROPE
+from ..ops.rope.spec import Options
 from ..runtime.settings import current
 from . import nodes, terms, views
 from .nodes import Size, known_same, same, same_shape, value
@@ -65,8 +67,8 @@ def fuse_rotation(site: Site, interleaved: bool) -> None:
             both = [t.float() if t.dtype == torch.float64 else t for t in both]
         cos, sin = both if is_wide else (_widen(table, interleaved) for table in both)
         x = x.to(working)
-        call = Call(_four_axes(x), (_four_axes(cos), _four_axes(sin)), None, rotation)
-        site.require_kernel(x.device, "decline", call)
+        x4, cos4, sin4 = map(_four_axes, (x, cos, sin))
+        site.require_kernel(ROPE, Options(rotation), (x4, None, None, cos4, sin4, *[None] * 5))
         y = rotate(x, (cos, sin), rotation).to(dtype)
         y = y.permute([order.index(axis) for axis in range(rank)])
         if result.dim() > rank:

@@ -11,7 +11,8 @@ from torch._inductor.pattern_matcher import Match
 from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ..runtime import backends
+from ..runtime import plans
+from ..runtime.operation import Operation
 from ..runtime.settings import current
 from . import nodes, views
 from .nodes import name, source, value
@@ -120,15 +121,12 @@ class Site:
         self.nodes |= {last, user}
         self.anchor = user
 
-    def require_kernel(self, device: torch.device, question: str, call: Any) -> None:
+    def require_kernel(self, operation: Operation, options: Any, tensors: Sequence[Any]) -> None:
         """The torch back end runs op by op, which is slower than the code being replaced."""
         if current().backend != "auto" or self.forced:
             return
-        for backend in backends.order(device.type):
-            ask = getattr(backends.load(backend), question, None)
-            if backend != "torch" and ask and ask(call) is None:
-                return
-        raise Unfit("no kernel serves this dtype and size")
+        if not plans.has_kernel(operation, options, tensors):
+            raise Unfit("no kernel serves this dtype and size")
 
     def check(self, dtype: torch.dtype) -> None:
         """Raise unless the matched nodes can give way to one operation with a result in `dtype`."""

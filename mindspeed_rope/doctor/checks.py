@@ -14,8 +14,10 @@ from .. import samples
 from ..megatron import patch_all, releases, unpatch_all
 from ..ops.norm import scale_shift_norm
 from ..ops.rope import Rotation, rotate, split_qkv
+from ..ops.rope.operations import ROPE
+from ..ops.rope.spec import Options
 from ..ops.rope.standalone import rotary_mul
-from ..runtime import backends
+from ..runtime import plans
 from ..runtime.execution import call_counts
 from ..runtime.settings import configure
 
@@ -39,11 +41,10 @@ def obstacle(
     backend: str, device: torch.device, rotation: Rotation = _ROTATIONS["half"]
 ) -> str | None:
     """Why a back end cannot serve an everyday call on the device."""
-    module = backends.load(backend)
-    if isinstance(module, str):
-        return module
-    x, angles = (torch.zeros(8, 1, heads, 128, device=device) for heads in (2, 1))
-    return module.decline(Call(x, (angles,), None, rotation))
+    x, cos, sin = (torch.zeros(8, 1, heads, 128, device=device) for heads in (2, 1, 1))
+    call = plans.describe(ROPE, Options(rotation), (x, None, None, cos, sin, *[None] * 5))
+    found = backend != "torch" and plans.attempt(ROPE, backend, call)
+    return found if isinstance(found, str) else None
 
 
 def kernels(backend: str, device: torch.device) -> Iterator[Check]:
@@ -62,6 +63,13 @@ def kernels(backend: str, device: torch.device) -> Iterator[Check]:
     inputs = [torch.randn(217, 2, 3, 64), *torch.randn(2, 217, 1, 1, 64)]
     name = f"{backend}: gradients of cos and sin"
     yield _guarded(name, _compare, rotary_mul, inputs, backend, device)
+
+    def scaled(x: Tensor, angles: Tensor) -> Tensor:
+        return rotate(x, (angles.detach(),), Rotation(cos_scale=2.5, sin_scale=2.5))
+
+    # Ascend documents its tables as lying in [-1, 1], but YaRN's do not.
+    inputs = [torch.randn(217, 2, 3, 128).bfloat16(), torch.randn(217, 1, 1, 128) * 100]
+    yield _guarded(f"{backend}: a table scaled to 2.5", _compare, scaled, inputs, backend, device)
 
     def split(mixed: Tensor, angles: Tensor) -> Tensor:
         return torch.cat(split_qkv(mixed, 64, (angles.detach(),), Rotation()), 2)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import ParametersInvalid
-from . import backends
+from . import backends, torch_private
 from .operation import Call, Declined, Launch, Layout, Operation
 from .options import named
 
@@ -47,8 +47,8 @@ def describe(operation: Operation, options: Any, tensors: Sequence[Tensor | None
     return operation.describe(named(operation.options, options), _layouts(tensors))
 
 
-def _layouts(tensors: Sequence[Tensor | None]) -> list[Layout | None]:
-    return [None if tensor is None else Layout.of(tensor) for tensor in tensors]
+def _layouts(tensors: Sequence[Any], of: Callable[[Tensor], Layout] = Layout.of) -> list[Any]:
+    return [None if tensor is None else of(tensor) for tensor in tensors]
 
 
 def bind(
@@ -89,6 +89,20 @@ def _choose(operation: Operation, call: Call, setting: str) -> tuple[str, Launch
             raise ParametersInvalid(f"backend={setting!r} cannot serve this call ({reasons[0]})")
         warn_once(f"using the torch back end on {call.device.type} ({'; '.join(reasons)})")
     return "" if call.empty else "torch", functools.partial(operation.reference, call)
+
+
+def has_kernel(operation: Operation, options: Any, tensors: Sequence[Tensor | None]) -> bool:
+    """Whether `auto` would find a kernel for tensors like these, which may be fake."""
+    call = operation.describe(named(operation.options, options), _layouts(tensors, _example))
+    names = backends.candidates("auto", operation.family, call.device.type)
+    return any(not isinstance(attempt(operation, name, call), str) for name in names[:-1])
+
+
+def _example(tensor: Tensor) -> Layout:
+    shape, strides = (
+        tuple(map(torch_private.size_hint, s)) for s in (tensor.shape, tensor.stride())
+    )
+    return Layout(shape, strides, tensor.dtype, tensor.device)
 
 
 def attempt(operation: Operation, backend: str, call: Call) -> Launch | str:

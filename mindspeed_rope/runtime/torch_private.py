@@ -55,6 +55,11 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def size_hint(size: Any) -> int:
+    """A size, or the example's value for a symbolic one, with no guard on it."""
+    return size if isinstance(size, int) else getattr(size.node, "hint", None) or 2
+
+
 def version(tensor: Tensor) -> int | None:
     """A number that every in-place change raises, or None if the tensor keeps none."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)

@@ -1,14 +1,16 @@
-"""The four functions under torch's modes and compiler, and without Megatron."""
+"""The public functions under torch's modes and compiler, and without Megatron."""
 
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from mindspeed_rope import (
     layernorm_scale_shift,
+    qk_norm_rope,
     rotary_mul,
     rotary_mul_backward,
     rotary_position_embedding,
@@ -30,11 +32,14 @@ def _norm(tokens, scale, shift, layernorm):
 
 _AFFINE, _PLAIN = torch.nn.LayerNorm(48), torch.nn.LayerNorm(48, 1e-6, elementwise_affine=False)
 
+_WEIGHTS = [torch.rand(64, requires_grad=True) for _ in range(2)]
+
 # A function, and its arguments for a number of tokens.
 CALLS = {
     "embedding": (rotary_position_embedding, lambda n: [*_rotary(n, n), "rotated_interleaved"]),
     "rotary_mul": (rotary_mul, lambda n: _rotary(n, 2, n, 1)),
     "rotary_mul_backward": (rotary_mul_backward, lambda n: _rotary(n, 1)[:1] + _rotary(n, n, 1)),
+    "qk_norm_rope": (qk_norm_rope, lambda n: [*_rotary(n, 1)[:1], *_rotary(n, n, 1), *_WEIGHTS]),
     "norm": (layernorm_scale_shift, lambda n: _norm(n, "BH", "B1H", _AFFINE)),
     "norm-per-token": (layernorm_scale_shift, lambda n: _norm(n, "BSH", "BSH", _PLAIN)),
 }
@@ -143,24 +148,68 @@ def test_the_output_may_be_changed_in_place(name):
 
 
 @pytest.mark.parametrize("name", ["rotary_mul", "norm"])
-def test_forward_mode_raises_and_drops_no_tangent(name):
+def test_forward_mode_gives_the_tangent(name):
     function, make = CALLS[name]
     first, second, *rest = make(5)
     with torch.no_grad(), torch.autograd.forward_ad.dual_level():
-        second = torch.autograd.forward_ad.make_dual(second, torch.ones_like(second))
-        with pytest.raises(NotImplementedError, match="jvp"):
-            function(first, second, *rest)
+        direction = torch.randn_like(second)
+        y = function(first, torch.autograd.forward_ad.make_dual(second, direction), *rest)
+        tangent = torch.autograd.forward_ad.unpack_dual(y).tangent
+    ahead, behind = (function(first, second + step * direction, *rest) for step in (0.01, -0.01))
+    torch.testing.assert_close(tangent, (ahead - behind) / 0.02, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize(("layout", "affine"), [("B1H", "wb"), ("BSH", "")])
-def test_the_norm_operators_pass_opcheck(backend, layout, affine):
-    tensors = inputs((2, 3, 48), torch.bfloat16, "cpu", (layout, "B1H"), affine, torch.float32)
-    tensors[0] = tensors[0].transpose(0, 1).contiguous().transpose(0, 1)
-    operators, wanted = torch.ops.mindspeed_rope, [tensor is not None for tensor in tensors]
-    torch.library.opcheck(operators.scale_shift_norm, (*leaves(tensors), 1e-5, True, backend))
-    grad = torch.randn_like(tensors[0])
-    torch.library.opcheck(operators.scale_shift_norm_grads, (grad, *tensors, 1e-5, backend, wanted))
+class _Operators(TorchDispatchMode):
+    """Collects the calls to our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "mindspeed_rope":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["rotary_mul", "qk_norm_rope", "norm"])
+def test_the_operators_of_both_passes_pass_opcheck(name):
+    function, make = CALLS[name]
+    with _Operators() as seen:
+        passes(function, make(3))
+    assert len(seen.calls) >= 2
+    for index, (operator, args) in enumerate(seen.calls):
+        args = [a.detach().requires_grad_(not index) if torch.is_tensor(a) else a for a in args]
+        torch.library.opcheck(operator, args)
+
+
+class _Model(torch.nn.Module):
+    def __init__(self, function, arguments):
+        super().__init__()
+        self.function, self.gain = function, torch.nn.Parameter(torch.tensor(1.5))
+        self.parts = torch.nn.ModuleList(a for a in arguments if isinstance(a, torch.nn.Module))
+        self.rest = [a for a in arguments if isinstance(a, str)]
+
+    def forward(self, x, *tensors):
+        return self.function(*self.parts, x * self.gain, *tensors, *self.rest)
+
+
+@pytest.mark.parametrize("name", ["embedding", "qk_norm_rope", "norm"])
+def test_a_decomposed_export_keeps_the_kernel_and_the_gradients(name):
+    function, make = CALLS[name]
+    arguments = make(5)
+    model, tensors = (
+        _Model(function, arguments),
+        [a.detach() for a in arguments if torch.is_tensor(a)],
+    )
+    exported = torch.export.export(model, tuple(tensors)).run_decompositions().module()
+    grads = []
+    for module in (model, exported):
+        with counting() as calls:
+            loss = sum(y.sin().sum() for y in outputs(module, tensors))
+            grads.append(torch.autograd.grad(loss, module.gain))
+        assert calls == {"numba": 2}
+    torch.testing.assert_close(*grads)
 
 
 _USE_ALL = """

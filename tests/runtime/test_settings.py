@@ -1,92 +1,117 @@
-"""`configure`, the choice of back end, and callers that must not reach a kernel directly."""
+"""`configure`, across threads and recomputation."""
 
-import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
-from mindspeed_rope import ParametersInvalid, configure
-from mindspeed_rope.backends.call import Rotation
-from mindspeed_rope.ops import dispatch
-from mindspeed_rope.ops.rotation import rotate
-from mindspeed_rope.ops.settings import current
-from tests import reference
+from mindspeed_rope import ParametersInvalid, configure, rotary_mul
+from mindspeed_rope.runtime import settings
+from mindspeed_rope.runtime.settings import current
+from tests.reference import assert_same_bits
 from tests.targets import counting
 
-X, ANGLES = torch.randn(4, 1, 2, 24), torch.randn(4, 1, 1, 24)
-
-
-def turn(x, angles=ANGLES):
-    return rotate(x, (angles,), Rotation())
+X, COS, SIN = torch.randn(4, 1, 2, 24), *torch.randn(2, 4, 1, 1, 24)
+either_checkpoint = pytest.mark.parametrize("reentrant", [False, True])
 
 
 def test_a_plain_call_lasts_and_a_block_restores():
     with configure():
         configure(backend="torch")
         with pytest.raises(KeyError), configure(rounding="eager"):
-            assert (current.backend, current.rounding) == ("torch", "eager")
+            assert current() == ("torch", "eager")
             raise KeyError
-        assert (current.backend, current.rounding) == ("torch", "once")
-    assert current.backend == "auto"
+        assert current() == ("torch", "once")
+    assert current() == ("auto", "once")
 
 
 def test_a_bad_value_changes_nothing():
     with pytest.raises(ParametersInvalid, match="rounding is 'twice'; it must be one of once, e"):
         configure(backend="torch", rounding="twice")
-    assert current.backend == "auto"
+    assert current().backend == "auto"
+
+
+def test_plain_calls_do_not_pile_up():
+    before = len(settings._calls)
+    for _ in range(100):
+        configure(rounding="eager")
+        configure(backend="auto", rounding="once")
+    assert len(settings._calls) <= before + 2 and current() == ("auto", "once")
+
+
+def test_a_block_reaches_the_threads_that_have_none():
+    with ThreadPoolExecutor(1) as pool:
+        with configure(rounding="eager"):
+            assert pool.submit(current).result().rounding == "eager"
+        assert pool.submit(current).result().rounding == "once"
+
+
+def test_overlapping_blocks_of_two_threads_keep_their_own_settings_and_end_cleanly():
+    entered, ended = threading.Event(), threading.Event()
+
+    def other():
+        with configure(backend="numba"):
+            entered.set()
+            assert ended.wait(60)
+            return current().backend
+
+    with ThreadPoolExecutor(1) as pool:
+        with configure(backend="torch"):
+            theirs = pool.submit(other)
+            assert entered.wait(60)
+            mine = current().backend
+        ended.set()
+        assert (mine, theirs.result()) == ("torch", "numba")
+        assert current() == pool.submit(current).result() == ("auto", "once")
 
 
 def test_backward_uses_the_settings_of_its_forward():
     x = X.clone().requires_grad_()
     with counting() as calls:
         with configure(backend="torch"):
-            y = turn(x)
+            y = rotary_mul(x, COS, SIN)
         y.sum().backward()
     assert calls == {"torch": 2}
 
 
-def test_a_fall_back_is_logged_once_with_its_reason_and_a_named_back_end_raises(caplog):
-    x, angles = torch.randn(2, 1, 1, 514), torch.randn(2, 1, 1, 514)
-    dispatch._log_once.cache_clear()
-    with caplog.at_level(logging.WARNING), counting() as calls:
-        for _ in range(3):
-            reference.assert_rounded(turn(x, angles), reference.rotate_by(x, angles))
-    assert calls == {"torch": 3}
-    assert len(caplog.messages) == 1 and "at most 512 channels" in caplog.text
-    with configure(backend="numba"), pytest.raises(ParametersInvalid, match="at most 512"):
-        turn(x, angles)
+def gradient(function, forward=nullcontext, backward=nullcontext):
+    x = X.bfloat16().requires_grad_()
+    with counting() as calls:
+        with forward():
+            y = function(x)
+        with backward():
+            y.backward(X.bfloat16())
+    return x.grad, set(calls)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["fx", "jit"])
-def test_a_trace_holds_the_rotation(trace):
-    traced = trace(lambda x: turn(x), torch.zeros_like(X))
-    reference.assert_rounded(traced(X), reference.rotate_by(X, ANGLES))
+def eager_torch():
+    return configure(backend="torch", rounding="eager")
 
 
-def test_fake_and_meta_tensors_reach_no_kernel():
-    with counting() as calls, FakeTensorMode() as mode:
-        assert turn(mode.from_tensor(X), mode.from_tensor(ANGLES)).shape == X.shape
-    assert calls == {}
-    assert turn(X.to("meta"), ANGLES.to("meta")).is_meta
+def block(x):
+    return rotary_mul(x.sin(), COS, SIN).sin()
 
 
-def test_a_lazily_negated_view_keeps_its_sign():
-    negated = torch.complex(X, X).conj().imag
-    reference.assert_rounded(turn(negated), reference.rotate_by(-X, ANGLES))
+@either_checkpoint
+@pytest.mark.parametrize("during", ["forward", "backward"])
+def test_recomputation_uses_the_settings_of_its_forward(reentrant, during):
+    expected, backends = gradient(block, **{during: eager_torch})
+    found = gradient(
+        lambda x: checkpoint(block, x, use_reentrant=reentrant), **{during: eager_torch}
+    )
+    assert_same_bits(found[0], expected)
+    assert found[1] == backends == {"torch" if during == "forward" else "numba"}
 
 
-def test_a_forward_mode_tangent_is_not_dropped():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        turn(forward_ad.make_dual(X, X))
+@either_checkpoint
+def test_a_block_inside_a_checkpointed_function(reentrant):
+    def mixed(x):
+        x = block(x)
+        with eager_torch():
+            return block(x)
 
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.vmap])
-def test_torch_func_is_right_or_raises(transform):
-    reference.assert_rounded(transform(turn)(X[None])[0], reference.rotate_by(X, ANGLES))
-    with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: turn(x).sum())(X)
+    found, _ = gradient(lambda x: checkpoint(mixed, x, use_reentrant=reentrant))
+    assert_same_bits(found, gradient(mixed)[0])

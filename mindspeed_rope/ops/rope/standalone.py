@@ -1,30 +1,40 @@
-"""The rotation with the signatures of MindIE-SD and torch_npu."""
+"""The public RoPE functions, two of them with the signatures of MindIE-SD and torch_npu."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...errors import ParametersInvalid
-from ...runtime import settings
+from ...runtime import plans, settings
 from ...runtime.settings import check_choice
 from ..checks import check_broadcast, check_float
-from .api import rotate
+from .api import HeadNorm, rotate, rotate_qk
 from .describe import MAX_AXES
-from .operations import NO_PARAMETERS, table_grads
+from .operations import NO_PARAMETERS, ROPE, table_grads
 from .reference import quarter_turn
-from .spec import Options, Rotation
+from .spec import Norm, Options, Positions, Rotation
 
-_ROTATIONS = (Rotation(interleaved=False), Rotation(interleaved=True))
+_MODES = ("half", "interleave")
+_ROTATIONS = {
+    (interleaved, per_pair): Rotation(interleaved, per_pair=per_pair)
+    for interleaved in (False, True)
+    for per_pair in (False, True)
+}
 
 
 def rotary_position_embedding(
     x: Tensor,
     cos: Tensor,
-    sin: Tensor,
+    sin: Tensor | None = None,
     rotated_mode: str = "rotated_half",
     head_first: bool = False,
     fused: bool = True,
+    *,
+    per_pair: bool = False,
+    position_ids: Tensor | None = None,
 ) -> Tensor:
     """`x·cos + R(x)·sin`, as a new contiguous tensor of x's dtype.
 
@@ -33,31 +43,97 @@ def rotary_position_embedding(
     follows the last axis but one with `head_first` and the last but two without, so [S,B,N,D]
     needs [S,1,1,D]. R pairs the two halves ("rotated_half") or adjacent channels
     ("rotated_interleaved"). `fused=False` is the plain torch formula.
+
+    Tables take the further forms of `rotary_mul`. `position_ids` is [S] or [B,S].
     """
-    rotation = _rotation("rotated_mode", rotated_mode, ("rotated_half", "rotated_interleaved"))
-    for name, value in (("head_first", head_first), ("fused", fused)):
-        if not isinstance(value, bool):
-            raise ParametersInvalid(f"{name} is {value!r}; it must be True or False")
+    check_choice("rotated_mode", rotated_mode, ("rotated_half", "rotated_interleaved"))
+    _check_flags(head_first=head_first, fused=fused)
     check_float("x", x)
     if x.dim() not in (3, 4):
         raise ParametersInvalid(f"x has shape {list(x.shape)}; it must have 3 or 4 axes")
-    tables = _along_sequence("cos", cos, x, head_first), _along_sequence("sin", sin, x, head_first)
-    _check(x, *tables)
+    tables, rotation = _tables(cos, sin, rotated_mode == "rotated_interleaved", per_pair)
+    if position_ids is None:
+        named = zip(("cos", "sin"), tables, strict=True)
+        tables = tuple(_along_sequence(name, table, x, head_first) for name, table in named)
+    elif isinstance(position_ids, Tensor) and position_ids.dim():
+        position_ids = position_ids.unsqueeze(-2 if head_first else -1)
+    rows = _rows(position_ids, tables, x)
     if fused:
-        return rotate(x, tables, rotation)
-    wide, cos, sin = (t.to(torch.promote_types(x.dtype, torch.float32)) for t in (x, *tables))
-    return (wide * cos + quarter_turn(wide, rotation.interleaved) * sin).to(x.dtype).contiguous()
+        return rotate(x, tables, rotation, rows)
+    options = Options(rotation, Positions("broadcast" if rows is None else "ids"))
+    tensors = x, None, None, *tables, rows, *NO_PARAMETERS
+    return ROPE.reference(plans.describe(ROPE, options, tensors), *tensors)[0]
 
 
-def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
+def rotary_mul(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor | None = None,
+    rotary_mode: str = "half",
+    *,
+    per_pair: bool = False,
+    position_ids: Tensor | None = None,
+) -> Tensor:
     """`x·cos + R(x)·sin`, as a new contiguous tensor of x's dtype.
 
-    cos and sin have x's even head size, and each broadcasts to x. R pairs the two halves ("half")
-    or adjacent channels ("interleave").
+    cos and sin each broadcast to x. If they are narrower than the head, they rotate its first
+    channels. R pairs the two halves of those ("half") or adjacent ones ("interleave").
+
+    With `per_pair` the tables have one entry for each pair. So has a complex `cos`, which holds
+    sin too. With `position_ids` the tables are [positions, width], and `cos[position_ids]` is used.
     """
-    rotation = _rotation("rotary_mode", rotary_mode, ("half", "interleave"))
-    _check(x, cos, sin)
-    return rotate(x, (cos, sin), rotation)
+    check_choice("rotary_mode", rotary_mode, _MODES)
+    tables, rotation = _tables(cos, sin, rotary_mode == "interleave", per_pair)
+    return rotate(x, tables, rotation, _rows(position_ids, tables, x))
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    rotary_mode: str = "half",
+    *,
+    across_heads: bool = False,
+    head_axis: int = -2,
+    zero_centered: bool = False,
+    per_pair: bool = False,
+    position_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """RMSNorm over each head where a weight is given, then `rotary_mul`, of q and k in one launch.
+
+    q and k have up to four axes, and a weight is [head size]. With `across_heads`, one norm spans
+    all the heads along `head_axis`, and a weight is [heads · head size]. With `zero_centered`, the
+    gain is 1 + weight.
+    """
+    check_choice("rotary_mode", rotary_mode, _MODES)
+    _check_flags(across_heads=across_heads, zero_centered=zero_centered)
+    check_float("q", q)
+    check_float("k", k, q)
+    if not isinstance(eps, (float, int, torch.SymFloat)):
+        raise ParametersInvalid(f"eps is {eps!r}; it must be a number, 0 or more")
+    axis = 0
+    if across_heads:
+        if head_axis not in (*range(-q.dim(), -1), *range(q.dim() - 1)):
+            raise ParametersInvalid(
+                f"head_axis is {head_axis!r}; it must be a leading axis of q, {list(q.shape)}"
+            )
+        axis = head_axis if head_axis < 0 else head_axis - q.dim()
+    tables, rotation = _tables(cos, sin, rotary_mode == "interleave", per_pair)
+    norm = Norm("rms", eps, zero_centered, across_heads)
+    q_norm, k_norm = _head_norm("q_weight", q_weight, norm), _head_norm("k_weight", k_weight, norm)
+    if _share_tokens(q, k, axis):
+        rows = _rows(position_ids, tables, q)
+        query, key = rotate_qk(q, k, tables, rotation, rows, q_norm, k_norm, axis)
+        return query, key
+    query, key = (
+        rotate_qk(x, None, tables, rotation, _rows(position_ids, tables, x), own, head_axis=axis)[0]
+        for x, own in ((q, q_norm), (k, k_norm))
+    )
+    return query, key
 
 
 def rotary_mul_backward(
@@ -67,48 +143,96 @@ def rotary_mul_backward(
 
     dcos and dsin are summed in fp32. Like any torch function, it can itself be differentiated.
     """
-    rotation = _rotation("rotary_mode", rotary_mode, ("half", "interleave"))
-    _check(x, cos, sin)
-    check_float("grad", grad, x)
+    check_choice("rotary_mode", rotary_mode, _MODES)
+    rotation = _ROTATIONS[rotary_mode == "interleave", False]
+    check_float("x", x)
+    for name, tensor in (("grad", grad), ("cos", cos), ("sin", sin)):
+        check_float(name, tensor, x)
+    _rows(None, (cos, sin), x)
     if grad.shape != x.shape:
         raise ParametersInvalid(f"grad has shape {list(grad.shape)}; it must be {list(x.shape)}")
-    grad, backend = grad.to(x.dtype), settings.current().backend
-    if x.dim() > MAX_AXES:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        factors = x.to(wide), quarter_turn(x.to(wide), rotation.interleaved)
-        dcos, dsin = (
-            (grad * factor).sum_to_size(table.shape).to(table.dtype)
-            for factor, table in zip(factors, (cos, sin), strict=True)
-        )
-    else:
+    grad, width = grad.to(x.dtype), cos.shape[-1] if cos.dim() else 0
+    if x.dim() <= MAX_AXES:
         tensors = (x, None, None, cos, sin, None, *NO_PARAMETERS, grad, None, None, None)
-        dcos, dsin = table_grads(Options(rotation), backend, tensors, True, True)
+        dcos, dsin = table_grads(Options(rotation), settings.current().backend, tensors, True, True)
     # The transpose is the rotation by the partner's entry of sin, negated.
-    pairs = sin.unflatten(-1, (-1, 2) if rotation.interleaved else (2, -1))
+    pairs = sin.unflatten(-1, (width // 2, 2) if rotation.interleaved else (2, width // 2))
     partner = pairs.flip(-1 if rotation.interleaved else -2).flatten(-2)
-    return rotate(grad, (cos, -partner), rotation), dcos, dsin
+    dx = rotate(grad, (cos, -partner), rotation)
+    if x.dim() > MAX_AXES:
+        wide = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
+        dcos, dsin = (
+            (grad[..., :width] * factor).sum_to_size(table.shape).to(table.dtype)
+            for factor, table in ((wide, cos), (quarter_turn(wide, rotation.interleaved), sin))
+        )
+    return dx, dcos, dsin
 
 
-def _rotation(name: str, mode: str, modes: tuple[str, str]) -> Rotation:
-    check_choice(name, mode, modes)
-    return _ROTATIONS[mode == modes[1]]
+def _check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ParametersInvalid(f"{name} is {value!r}; it must be True or False")
 
 
-def _check(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    check_float("x", x)
-    if x.dim() == 0 or x.shape[-1] % 2:
-        raise ParametersInvalid(f"x has shape {list(x.shape)}; its head size must be even")
-    for name, table in (("cos", cos), ("sin", sin)):
-        check_float(name, table, x)
-        if table.dim() and table.shape[-1] != x.shape[-1]:
+def _tables(
+    cos: Any, sin: Any, interleaved: bool, per_pair: bool
+) -> tuple[tuple[Tensor, ...], Rotation]:
+    """Real cos and sin, and how to read them."""
+    if per_pair is not False:
+        _check_flags(per_pair=per_pair)
+    if sin is None and isinstance(cos, Tensor) and cos.is_complex():
+        cos, per_pair = cos.resolve_conj(), True
+        cos, sin = torch.view_as_real(cos).unbind(-1)
+    if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+        check_float("cos", cos)
+        check_float("sin", sin)
+    return (cos, sin), _ROTATIONS[interleaved, per_pair]
+
+
+def _rows(position_ids: Any, tables: tuple[Tensor, ...], x: Any) -> Tensor | None:
+    """`position_ids` with x's leading axes, once the tables are known to suit it."""
+    if not isinstance(x, Tensor):
+        check_float("x", x)
+    for name, table in (("cos", tables[0]), ("sin", tables[1])):
+        if position_ids is not None and table.dim() != 2:
             raise ParametersInvalid(
-                f"{name} has width {table.shape[-1]}; it must be x's head size, {x.shape[-1]}"
+                f"{name} has shape {list(table.shape)}; position_ids needs [positions, width]"
             )
-        check_broadcast(name, table.shape, x.shape)
+        if position_ids is None and table.dim() > x.dim() > 0:
+            check_broadcast(name, table.shape, x.shape)
+    if position_ids is None:
+        return None
+    if not isinstance(position_ids, Tensor):
+        raise ParametersInvalid(
+            f"position_ids is a {type(position_ids).__name__}; it must be a tensor"
+        )
+    if position_ids.is_cpu and position_ids.numel() and not torch.compiler.is_compiling():
+        least, most = (bound.item() for bound in position_ids.aminmax())
+        if least < 0 or most >= tables[0].shape[0]:
+            raise ParametersInvalid(
+                f"position_ids runs from {least} to {most}; cos has {tables[0].shape[0]} rows"
+            )
+    return position_ids[(None,) * (x.dim() - 1 - position_ids.dim())]
+
+
+def _head_norm(name: str, weight: Tensor | None, norm: Norm) -> HeadNorm:
+    if weight is None:
+        return HeadNorm()
+    check_float(name, weight)
+    return HeadNorm(norm, weight.contiguous())
+
+
+def _share_tokens(q: Tensor, k: Tensor, head_axis: int) -> bool:
+    """Whether one launch can take both: they differ in their heads at most."""
+    if q.dtype != k.dtype or q.dim() != k.dim():
+        return False
+    if q.shape == k.shape:
+        return True
+    differing = [axis for axis in range(-q.dim(), -1) if q.shape[axis] != k.shape[axis]]
+    return len(differing) <= 1 and -q.dim() not in differing and head_axis in (0, *differing)
 
 
 def _along_sequence(name: str, table: Tensor, x: Tensor, head_first: bool) -> Tensor:
-    check_float(name, table)
     if table.dim() == x.dim():
         return table
     if table.dim() == 4 and table.shape[0] == 1:  # x is that one sample.
