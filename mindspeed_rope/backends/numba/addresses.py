@@ -36,22 +36,52 @@ def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
-def load_index(_: Any, address: Any) -> Any:
-    def generate(builder: Any, at: Any) -> Any:
-        return builder.load(builder.inttoptr(at, I64.as_pointer()))
+def load_scalar(_: Any, address: Any, dtype: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(signature.return_type)
+        return builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1)
 
-    return static(generate, types.int64, types.int64)
+    return dtype.instance_type(types.int64, dtype), generate
+
+
+@intrinsic
+def store_scalar(_: Any, address: Any, value: Any) -> Any:
+    def generate(builder: Any, at: Any, scalar: Any) -> None:
+        builder.store(scalar, builder.inttoptr(at, scalar.type.as_pointer()), align=1)
+
+    return static(generate, types.none, types.int64, value)
+
+
+@intrinsic
+def as_record(_: Any, address: Any, dtype: Any) -> Any:
+    """The structure at an address, whose fields a NumPy dtype names."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return dtype.dtype(types.int64, dtype), generate
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of integers."""
+
+    def generate(builder: Any, at: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        builder.call(builder.inttoptr(at, kind.as_pointer()), cgutils.unpack_tuple(builder, values))
+
+    return static(generate, types.none, types.int64, types.UniTuple(types.int64, len(arguments)))
 
 
 @intrinsic
 def count_up(_: Any, address: Any) -> Any:
-    """Add one to an int64 atomically, and return its old value."""
+    """Add one to an int64 atomically, and return its old value. It orders memory as a lock does."""
 
     def generate(builder: Any, at: Any) -> Any:
-        counter = builder.bitcast(at, I64.as_pointer())
-        return builder.atomic_rmw("add", counter, I64(1), "monotonic")
+        cast = builder.inttoptr if at.type == I64 else builder.bitcast
+        return builder.atomic_rmw("add", cast(at, I64.as_pointer()), I64(1), "seq_cst")
 
-    return static(generate, types.int64, types.voidptr)
+    return static(generate, types.int64, address)
 
 
 @intrinsic

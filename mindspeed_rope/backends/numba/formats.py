@@ -119,10 +119,14 @@ def put(_: Any, address: Any, form: Any, vector: Any, streaming: Any) -> Any:
     The thread's next `count_up` makes streamed values visible to other threads.
     """
 
-    def generate(builder: Any, at: Any, _: Any, value: Any, __: Any) -> None:
-        _write(builder, at, _encode(builder, value, form.literal_value), streaming.literal_value)
+    def generate(builder: Any, at: Any, _: Any, value: Any, flag: Any) -> None:
+        encoded = _encode(builder, value, form.literal_value)
+        with builder.if_else(flag) as branches:
+            for branch, streamed in zip(branches, (True, False), strict=True):
+                with branch:
+                    _write(builder, at, encoded, streamed)
 
-    return static(generate, types.none, types.int64, form, vector, streaming)
+    return static(generate, types.none, types.int64, form, vector, types.boolean)
 
 
 @constant_intrinsic
