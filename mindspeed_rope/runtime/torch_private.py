@@ -63,12 +63,12 @@ def version(tensor: Tensor) -> int | None:
 _modules = torch.nn.modules.module
 
 
-def calls_forward_only(module: Any) -> bool:
+def calls_forward_only(module: Any, but_pre_hooks: bool = False) -> bool:
     """Whether `module(...)` runs its class's `forward` and nothing else. If unsure, it does not."""
     try:
         return not (
             module._forward_hooks
-            or module._forward_pre_hooks
+            or (module._forward_pre_hooks and not but_pre_hooks)
             or module._backward_hooks
             or module._backward_pre_hooks
             or _modules._global_forward_hooks
@@ -80,6 +80,11 @@ def calls_forward_only(module: Any) -> bool:
         )
     except AttributeError:
         return False
+
+
+def forward_pre_hooks(module: Any) -> tuple[Any, ...]:
+    """The module's own, in the order in which a call runs them."""
+    return tuple(module._forward_pre_hooks.values())
 
 
 def constant_when_compiled(function: Any) -> Any:

@@ -28,13 +28,17 @@ class KnownNorm(NamedTuple):
     bias: Tensor | None
 
 
-def known_norm(module: Any, dtype: torch.dtype = torch.float32) -> KnownNorm | None:
+def known_norm(
+    module: Any, dtype: torch.dtype = torch.float32, but_pre_hooks: bool = False
+) -> KnownNorm | None:
     """The norm that `module(x)` is for x of `dtype`, or None if the call may do anything else.
 
     Known are torch's LayerNorm and RMSNorm, and subclasses that only widen to fp32 and back, when
-    no hook would run. Hooks and parameters change, so ask at every call.
+    no hook would run. Hooks and parameters change, so ask at every call. With `but_pre_hooks`, the
+    module's own forward pre-hooks are the caller's business.
     """
-    if not torch_private.calls_forward_only(module) or not (kind := _kind(type(module))):
+    plain = torch_private.calls_forward_only(module, but_pre_hooks)
+    if not plain or not (kind := _kind(type(module))):
         return None
     # `Module.__getattr__` takes a microsecond a name.
     stored = vars(module).get("_parameters", ())
