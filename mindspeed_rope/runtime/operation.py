@@ -23,6 +23,14 @@ Launch = Callable[..., Tensors]
 """Takes the operation's inputs, None included, and returns new contiguous tensors."""
 
 
+def as_launch(function: Callable[..., Tensors], first: Any) -> Launch:
+    """`function(first, *inputs)`, which is torch code, as a launch.
+
+    Its results may be views, which autograd would not let anyone change in place.
+    """
+    return lambda *tensors: tuple([result.detach() for result in function(first, *tensors)])
+
+
 class Declined(Exception):
     """A back end does not serve this spec (from a plan) or these sizes (from its binding)."""
 

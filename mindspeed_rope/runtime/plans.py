@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import ParametersInvalid
 from . import backends, torch_private
-from .operation import Call, Declined, Launch, Layout, Operation
+from .operation import Call, Declined, Launch, Layout, Operation, as_launch
 from .options import named
 
 logger = logging.getLogger("mindspeed_rope")
@@ -88,7 +88,7 @@ def _choose(operation: Operation, call: Call, setting: str) -> tuple[str, Launch
         if "torch" not in names:
             raise ParametersInvalid(f"backend={setting!r} cannot serve this call ({reasons[0]})")
         warn_once(f"using the torch back end on {call.device.type} ({'; '.join(reasons)})")
-    return "" if call.empty else "torch", functools.partial(operation.reference, call)
+    return "" if call.empty else "torch", as_launch(operation.reference, call)
 
 
 def has_kernel(operation: Operation, options: Any, tensors: Sequence[Tensor | None]) -> bool:

@@ -207,9 +207,11 @@ for owner, name in names:
     setattr(owner, name, value)
     y = package.rotary_mul(x, cos, sin)
     reference.assert_rounded(y, expected)
-    reference.assert_rounded(*(torch.autograd.grad(t.sum(), x, retain_graph=True)[0] for t in (y, expected)))
+    grads = [torch.autograd.grad(t.sum(), x, retain_graph=True)[0] for t in (y, expected)]
+    reference.assert_rounded(*grads)
     norm = torch.nn.LayerNorm(24)
-    torch.testing.assert_close(package.layernorm_scale_shift(norm, x, cos, sin), norm(x) * (1 + cos) + sin)
+    modulated = package.layernorm_scale_shift(norm, x, cos, sin)
+    torch.testing.assert_close(modulated, norm(x) * (1 + cos) + sin)
 """
 
 

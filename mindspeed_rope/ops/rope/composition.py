@@ -103,10 +103,5 @@ def _join(
         elif pieces[members[0]].rotary_start is None and not pieces[members[0]].norm:
             joined.append(runs[0].clone(memory_format=torch.contiguous_format))
         else:
-            joined.append(_owning(runs[0].contiguous()))
+            joined.append(runs[0].contiguous())
     return tuple(joined)
-
-
-def _owning(tensor: Tensor) -> Tensor:
-    """Autograd forbids in-place changes to a function's output if that is a view."""
-    return tensor if torch.is_grad_enabled() else tensor.detach()

@@ -151,7 +151,7 @@ def _check_tables(tables: Sequence[Layout], like: Layout, options: Options) -> i
             )
         if table.shape[-1] != tables[0].shape[-1]:
             raise ParametersInvalid(
-                f"sin has width {table.shape[-1]}; it must be cos's, {tables[0].shape[-1]}"
+                f"cos has width {tables[0].shape[-1]} and sin {table.shape[-1]}; they must agree"
             )
     return tables[0].shape[-1] * (1 + options.rotation.per_pair) if tables else 0
 

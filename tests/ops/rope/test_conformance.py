@@ -42,9 +42,7 @@ def check(target, x, tables, order="half", mscale=1.0, inverse=False, rows=None,
     with counting() as calls:
         y = rotate(x, tables, options(order, mscale, inverse), rows)
         grads = torch.autograd.grad(y, inputs, grad)
-    # apex has no kernel for the tables' gradients.
-    summing = ["torch" if target.backend == "apex" else target.backend] * (len(inputs) > 1)
-    assert calls == Counter([target.backend] * 2 + summing)
+    assert calls == {target.backend: 2 + (len(inputs) > 1)}
     assert y.dtype == x.dtype and y.is_contiguous()
     for now, then in zip((x, grad, *tables), before, strict=True):
         assert torch.equal(now, then)
