@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import ParametersInvalid
 from ..ops.checks import check_float
-from ..ops.rope import Packed, Rotation, rotate
+from ..ops.rope import Packed, Region, Rotation, apply, rotate
 from ..patching import PatchManager, home_of
 from ..runtime.execution import call_counts
 from . import calls, releases, replacements, yarn
@@ -24,6 +24,7 @@ from .options import state
 from .releases import ROPE_UTILS, Signature
 
 Function = Callable[..., Tensor]
+_LONE = Region()
 
 
 class _Thread(threading.local):
@@ -101,7 +102,10 @@ def _wrap_dispatcher(stock: Function) -> Function:
                 f"t has shape {list(t.shape)}; with cu_seqlens it must be "
                 "[tokens, heads, head size]"
             )
-        return rotate(t, (found[0],), found[1], found[2])
+        if t.dim() > 4:
+            return rotate(t, (found[0],), found[1])
+        # This is the rest of `rotate`, without the cost of a call.
+        return apply((t, None, None), _LONE, (found[0],), found[1], found[2])[0]
 
     return apply_rotary_pos_emb
 

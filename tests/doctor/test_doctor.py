@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from mindspeed_rope import backends, cli, doctor
+from mindspeed_rope import cli, doctor
+from mindspeed_rope.runtime import backends, plans
 from mindspeed_rope.doctor import checks
 from mindspeed_rope.megatron import manager
 

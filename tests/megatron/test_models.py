@@ -265,5 +265,5 @@ def test_fused_qkv_names_widths_that_do_not_fit():
     freqs = torch.ones(4, 1, 1, 16)
     with pytest.raises(ParametersInvalid, match=r"qkv has shape \[4, 1, 2, 64\]"):
         qkv.split_and_rotate(torch.ones(4, 1, 2, 64), freqs, freqs, [16, 16, 16])
-    with pytest.raises(ParametersInvalid, match="q_freqs has width 16"):
+    with pytest.raises(ParametersInvalid, match="freqs has width 16"):
         qkv.split_and_rotate(torch.ones(4, 1, 2, 24), freqs, freqs, [8, 8, 8])

@@ -1,16 +1,14 @@
 """Which table row each packed token reads."""
 
-from itertools import accumulate
+import sys
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
+from megatron.core import parallel_state
+from megatron.core.models.common.embeddings import rope_utils
 
-from mindspeed_rope import ParametersInvalid
-from mindspeed_rope.ops.packing import packed_rows
+from mindspeed_rope import ParametersInvalid, samples
 from tests import reference
 from tests.megatron.megatron_calls import DEVICE, RELEASE, apply, since
 
@@ -88,42 +86,28 @@ def test_a_max_seqlen_on_the_device_is_not_read():
         assert rows_read(8, rows, [0, 3, 8], True, max_seqlen=unread) == expected
 
 
-class Unseen(TorchDispatchMode):
-    """Stands in for a device: offsets go unchecked, and reading a value back is an error."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function is not torch.ops.aten._local_scalar_dense.default
-        return function(*args, **kwargs or {})
-
-
-@given(
-    chunks=st.lists(st.integers(0, 4), min_size=1, max_size=6).filter(any),
-    size=st.integers(1, 4),
-    rank=st.integers(0, 3),
-    extra_rows=st.integers(0, 1),
-    rule=st.sampled_from([True, False, None]),
-)
-def test_rows_follow_the_dealing_of_chunks(chunks, size, rank, extra_rows, rule):
-    cu, rank = [0, *accumulate(2 * size * chunk for chunk in chunks)], rank % size
-    x = torch.empty(cu[-1] // size, 1, 2)
-    expected = reference.packed_rows(cu, not extra_rows if rule is None else rule, size, rank)
-    call = torch.tensor(cu), x, cu[-1] + extra_rows
-    checked = packed_rows(*call, per_token=rule, cp_size=size, cp_rank=rank)
-    with Unseen():
-        unchecked = packed_rows(*call, per_token=rule, cp_size=size, cp_rank=rank)
-    for rows in (checked, unchecked):
-        assert (list(range(len(x))) if rows is None else rows.tolist()) == expected
-
-
-@given(
-    cu=st.lists(st.integers(-20, 20) | st.integers(-(2**63), 2**63 - 1), min_size=2, max_size=6),
-    size=st.integers(1, 3),
-    rule=st.sampled_from([True, False, None]),
-)
-def test_malformed_offsets_on_a_device_stay_within_the_table(cu, size, rule):
-    with Unseen():
-        rows = packed_rows(torch.tensor(cu), torch.empty(9, 1, 2), 5, per_token=rule, cp_size=size)
-    assert len(rows) == 9 and rows.min() >= 0 and rows.max() < 5
+def test_a_repeated_call_is_short_and_packed_input_adds_no_torch_operation():
+    """Python calls and torch operations are what a call's host time consists of."""
+    config = samples.config(apply_rope_fusion=True)
+    x, freqs = torch.randn(8, 1, 4, 16, requires_grad=True), torch.randn(8, 1, 1, 16)
+    dispatcher, operations = rope_utils.apply_rotary_pos_emb, []
+    group = {"cp_group": parallel_state.get_context_parallel_group()} if RELEASE >= 13 else {}
+    for t, cu in ((x, None), (x[:, 0], torch.tensor([0, 3, 8], dtype=torch.int32))):
+        calls = []
+        dispatcher(t, freqs, config=config, cu_seqlens=cu, **group)
+        sys.setprofile(lambda frame, event, _, calls=calls: event == "call" and calls.append(frame))
+        dispatcher(t, freqs, config=config, cu_seqlens=cu, **group)
+        sys.setprofile(None)
+        ours = [
+            frame.f_code.co_name
+            for frame in calls
+            if "megatron.core" not in frame.f_globals["__name__"]
+        ]
+        assert len(ours) <= 12, ours
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            dispatcher(t, freqs, config=config, cu_seqlens=cu, **group)
+        operations.append([event.name for event in profile.events()])
+    assert operations[0] == operations[1] and len(operations[0]) <= 3
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, samples
 from mindspeed_rope.megatron import options, releases, yarn
-from mindspeed_rope.ops.settings import current
+from mindspeed_rope.runtime.settings import current
 from tests.megatron.megatron_calls import DEVICE, since
 
 pytestmark = pytest.mark.skipif(not releases.has_trainer(), reason="this wheel has no trainer")
@@ -44,12 +44,12 @@ def test_each_flag_is_a_keyword_with_the_same_default(parse):
 
 def test_flags_beat_keywords_and_outlast_another_patch_all(parse):
     args = parse(f"--rope-backend torch {YARN}", backend="numba", rounding="eager")
-    assert (args.rope_backend, args.rope_rounding) == (current.backend, current.rounding)
-    assert (current.backend, current.rounding) == ("torch", "eager")
+    assert (args.rope_backend, args.rope_rounding) == (current().backend, current().rounding)
+    assert (current().backend, current().rounding) == ("torch", "eager")
     mindspeed_rope.patch_all()
-    assert (current.backend, options.state.options.yarn_scaling_factor) == ("torch", 4)
+    assert (current().backend, options.state.options.yarn_scaling_factor) == ("torch", 4)
     mindspeed_rope.unpatch_all()
-    assert (current.backend, options.state.options) == ("auto", options.Options())
+    assert (current().backend, options.state.options) == ("auto", options.Options())
 
 
 def test_the_flag_fuses_even_beside_no_rope_fusion(parse):

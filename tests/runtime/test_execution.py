@@ -192,7 +192,8 @@ from tests import reference
 
 source = Path(importlib.util.find_spec("mindspeed_rope.runtime.torch_private").origin).read_text()
 owners = torch._C, torch.autograd, forward_ad, torch.nn.modules.module
-names = [(o, n) for n in set(re.findall(r"\\b_[A-Za-z]\\w+", source)) for o in owners if n in vars(o)]
+words = set(re.findall(r"\\b_[A-Za-z]\\w+", source))
+names = [(owner, name) for name in words for owner in owners if name in vars(owner)]
 assert len(names) >= 7, names
 x, cos, sin = torch.randn(3, 4, 2, 24)
 x.requires_grad_()

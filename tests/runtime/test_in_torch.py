@@ -25,6 +25,11 @@ def _rotary(tokens, *table):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
+def _qk_norm(tokens):
+    q, k, cos, sin = _rotary(tokens, 1)[0], *_rotary(tokens, tokens, 1)
+    return [q, k, cos.detach(), sin.detach(), *(torch.rand(64).requires_grad_() for _ in range(2))]
+
+
 def _norm(tokens, scale, shift, layernorm):
     x, _, _, scale, shift = leaves(inputs((2, tokens, 48), layouts=(scale, shift)))
     return [layernorm, x, scale, shift]
@@ -32,14 +37,12 @@ def _norm(tokens, scale, shift, layernorm):
 
 _AFFINE, _PLAIN = torch.nn.LayerNorm(48), torch.nn.LayerNorm(48, 1e-6, elementwise_affine=False)
 
-_WEIGHTS = [torch.rand(64, requires_grad=True) for _ in range(2)]
-
 # A function, and its arguments for a number of tokens.
 CALLS = {
     "embedding": (rotary_position_embedding, lambda n: [*_rotary(n, n), "rotated_interleaved"]),
     "rotary_mul": (rotary_mul, lambda n: _rotary(n, 2, n, 1)),
     "rotary_mul_backward": (rotary_mul_backward, lambda n: _rotary(n, 1)[:1] + _rotary(n, n, 1)),
-    "qk_norm_rope": (qk_norm_rope, lambda n: [*_rotary(n, 1)[:1], *_rotary(n, n, 1), *_WEIGHTS]),
+    "qk_norm_rope": (qk_norm_rope, _qk_norm),
     "norm": (layernorm_scale_shift, lambda n: _norm(n, "BH", "B1H", _AFFINE)),
     "norm-per-token": (layernorm_scale_shift, lambda n: _norm(n, "BSH", "BSH", _PLAIN)),
 }
@@ -63,7 +66,7 @@ def passes(function, arguments):
     for argument in arguments:
         if isinstance(argument, torch.nn.Module):
             tensors += argument.parameters()
-        elif isinstance(argument, torch.Tensor):
+        elif isinstance(argument, torch.Tensor) and argument.requires_grad:
             tensors.append(argument)
     generator = torch.Generator().manual_seed(1)
     grads = [torch.randn(result.shape, generator=generator) for result in results]
@@ -101,7 +104,7 @@ def test_inference_mode(name):
 def test_checkpointing(name, reentrant):
     function, make = CALLS[name]
     arguments = make(5)
-    tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+    tensors = [argument for argument in arguments if getattr(argument, "requires_grad", False)]
     results = outputs(lambda *a: checkpoint(function, *a, use_reentrant=reentrant), arguments)
     grads = [torch.randn_like(result) for result in results]
     torch.autograd.backward(results, grads)
@@ -179,7 +182,10 @@ def test_the_operators_of_both_passes_pass_opcheck(name):
         passes(function, make(3))
     assert len(seen.calls) >= 2
     for index, (operator, args) in enumerate(seen.calls):
-        args = [a.detach().requires_grad_(not index) if torch.is_tensor(a) else a for a in args]
+        args = [
+            a.detach().requires_grad_(a.requires_grad and not index) if torch.is_tensor(a) else a
+            for a in args
+        ]
         torch.library.opcheck(operator, args)
 
 

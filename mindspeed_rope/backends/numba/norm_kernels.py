@@ -16,6 +16,7 @@ import numpy as np
 
 from .addresses import copy, prefetch, scratch
 from .formats import SPLIT, load, store
+from .launcher import JOB_HEADER, claim, compile_kernel, helper
 from .norm_rows import (
     BFLOAT16,
     FLOAT16,
@@ -35,7 +36,6 @@ from .norm_rows import (
     write,
     zeros,
 )
-from .launcher import JOB_HEADER, claim, compile_kernel, helper
 from .simd import fma, take
 
 MAX_HIDDEN = 16384

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...errors import ParametersInvalid
 from ...runtime import plans, settings
 from ...runtime.execution import run
 from ..checks import check_broadcast, check_float
@@ -142,6 +143,10 @@ def apply(
     where: Any = _BROADCAST
     if isinstance(positions, tuple):
         positions, cp_size, cp_rank, per_token, max_seqlen = positions
+        if not isinstance(positions, Tensor):
+            raise ParametersInvalid(
+                f"cu_seqlens is a {type(positions).__name__}; it must be a tensor"
+            )
         rows = cos.shape[0] if max_seqlen and getattr(cos, "ndim", 0) else 0
         padded = bool(max_seqlen and max_seqlen <= rows)
         where = "packed", _TABLE_ORDERS[per_token], cp_size, cp_rank, padded

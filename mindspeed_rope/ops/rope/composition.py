@@ -23,7 +23,7 @@ def compose(steps: Steps, *tensors: Any) -> tuple[Tensor, ...]:
     """The outputs of `steps.call`, in either direction."""
     spec = steps.call.spec
     sources, targets = ([getattr(p, end) for p in spec.pieces] for end in ("source", "target"))
-    tables = steps.tables(tensors) if spec.rotary_dim else ()
+    tables = steps.tables(tensors) if steps.call.tables else ()
     if not spec.backward:
         parts = _split(tensors, sources, spec.pieces)
         parts = [

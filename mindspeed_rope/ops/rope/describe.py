@@ -39,7 +39,8 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
     """A forward call, or a backward one if `layouts` goes on to the outputs' gradients."""
     backward, region = len(layouts) > GRAD, options.region
     given = [x for x in (layouts[GRAD:] if backward else layouts[:COS]) if x is not None]
-    like = _check_heads(given, options)
+    # Errors use the caller's words. Angles come from Megatron, which says `t` and `freqs`.
+    like = _check_heads("x" if layouts[SIN] else "t", given, options)
     shapes = [x.shape for x in given]
     inputs = regions.input_shapes(region, shapes) if backward else shapes
     tables = [table for table in layouts[COS : SIN + 1] if table is not None]
@@ -48,7 +49,7 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
     index = positions.checked(options.positions, layouts[POSITIONS], like, tables)
 
     head_axis = _head_axis(options, inputs, [*tables, *index])
-    pieces, outputs = regions.cut(region, inputs, head_axis, rotary_dim)
+    pieces, outputs = regions.cut(region, inputs, head_axis, rotary_dim if tables else None)
     _check_fit(options, inputs, tables, pieces, rotary_dim, head_axis)
     results = [Output(shape, like.dtype) for shape in (inputs if backward else outputs)]
     written = [_contiguous(result.shape, like) for result in results]
@@ -71,6 +72,7 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
         moves.append(Move(read, write, saved))
 
     position_layout = layouts[POSITIONS]
+    sizes = [*map(math.prod, inputs), *(p.channels for p in pieces), *(t.shape[-1] for t in tables)]
     spec = Spec(
         like.device,
         like.dtype,
@@ -99,31 +101,31 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
         position_layout.shape[0] - 1 if packed else 0,
         head_axis,
         (*results, *(parameter_grads if backward else ())),
-        any(piece.channels == 0 for piece in pieces) or any(math.prod(s) == 0 for s in inputs),
+        0 in sizes,
         None if backward else positions.value_check(options, position_layout, like, table_rows),
     )
 
 
 def describe_table_grads(options: TableGradOptions, layouts: Sequence[Any]) -> TableGradCall:
     rope = describe(options.rope, layouts)
-    tables = [layouts[i] for i, wanted in ((COS, options.cos), (SIN, options.sin)) if wanted]
+    tables = [layouts[i] for i, wanted in ((COS, options.dcos), (SIN, options.dsin)) if wanted]
     shapes = (_aligned(table, layouts[GRAD], options.rope).shape for table in tables)
     return TableGradCall(
-        TableGradSpec(rope.spec, options.cos, options.sin),
+        TableGradSpec(rope.spec, options.dcos, options.dsin),
         rope,
         tuple(Output(table.shape, table.dtype) for table in tables),
         tuple(_token_entries(shape, rope.head_axis, 1) for shape in shapes),
-        rope.empty or not rope.spec.rotary_dim,
+        rope.empty,
     )
 
 
-def _check_heads(given: Sequence[Layout], options: Options) -> Layout:
+def _check_heads(name: str, given: Sequence[Layout], options: Options) -> Layout:
     """Check the tensors that hold heads, and return the first."""
-    check_float("x", given[0] if given else None)
+    check_float(name, given[0] if given else None)
     like, least = given[0], 1 if options.region.kind == "heads" else 3
     if not least <= len(like.shape) <= MAX_AXES:
         raise ParametersInvalid(
-            f"x has shape {list(like.shape)}; it must have {least} to {MAX_AXES} axes"
+            f"{name} has shape {list(like.shape)}; it must have {least} to {MAX_AXES} axes"
         )
     for other in given[1:]:
         check_float("k", other, like)
@@ -151,7 +153,7 @@ def _check_tables(tables: Sequence[Layout], like: Layout, options: Options) -> i
             )
         if table.shape[-1] != tables[0].shape[-1]:
             raise ParametersInvalid(
-                f"cos has width {tables[0].shape[-1]} and sin {table.shape[-1]}; they must agree"
+                f"cos has width {tables[0].shape[-1]} but sin has width {table.shape[-1]}"
             )
     return tables[0].shape[-1] * (1 + options.rotation.per_pair) if tables else 0
 

@@ -19,10 +19,10 @@ Shape = tuple[int, ...]
 
 
 def cut(
-    region: Region, inputs: Sequence[Shape], head_axis: int | None, rotary_dim: int
+    region: Region, inputs: Sequence[Shape], head_axis: int | None, rotary_dim: int | None
 ) -> tuple[list[Piece], list[Shape]]:
     """The pieces, queries first and keys second where they have norms, and the outputs' shapes."""
-    start = 0 if rotary_dim else None
+    start = None if rotary_dim is None else 0
     if region.kind == "heads":
         pieces = [
             Piece(Place(i), Place(i), 1, shape[head_axis] if head_axis else 1, shape[-1], start)
@@ -35,7 +35,7 @@ def cut(
     if len(inputs) != 2:
         *_, heads, channels = inputs[-1]
         source, target = Place(len(inputs) - 1), Place(len(outputs))
-        pieces.append(Piece(source, target, 1, heads, channels, channels - rotary_dim))
+        pieces.append(Piece(source, target, 1, heads, channels, channels - (rotary_dim or 0)))
         outputs.append(inputs[-1])
     return pieces, outputs
 

@@ -211,8 +211,8 @@ class Call(NamedTuple):
 
 class TableGradOptions(NamedTuple):
     rope: Options
-    cos: bool
-    sin: bool
+    dcos: bool
+    dsin: bool
     """Which gradients are wanted."""
 
 

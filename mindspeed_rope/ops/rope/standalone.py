@@ -150,7 +150,9 @@ def rotary_mul_backward(
         check_float(name, tensor, x)
     _rows(None, (cos, sin), x)
     if grad.shape != x.shape:
-        raise ParametersInvalid(f"grad has shape {list(grad.shape)}; it must be {list(x.shape)}")
+        raise ParametersInvalid(
+            f"grad has shape {list(grad.shape)}, but x has shape {list(x.shape)}"
+        )
     grad, width = grad.to(x.dtype), cos.shape[-1] if cos.dim() else 0
     if x.dim() <= MAX_AXES:
         tensors = (x, None, None, cos, sin, None, *NO_PARAMETERS, grad, None, None, None)

@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from mindspeed_rope.backends.call import Assembly, Piece, Rotation
+from mindspeed_rope.ops.rotation import rotate
 
 import mindspeed_rope
-from mindspeed_rope.backends.call import Assembly, Piece, Rotation
 from mindspeed_rope.backends.numba import assemble
-from mindspeed_rope.ops.rotation import rotate
 from tests import reference
 
 # Rotates by one of two kernels, and prints how many kernels it had to compile.

@@ -16,10 +16,10 @@ from unittest import mock
 
 import torch
 import triton
+from mindspeed_rope.backends.call import Rotation
 from triton.backends.nvidia import driver as nvidia
 
 import mindspeed_rope
-from mindspeed_rope.backends.call import Rotation
 from mindspeed_rope.backends.triton import launcher
 from mindspeed_rope.ops import regions
 

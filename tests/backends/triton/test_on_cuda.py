@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-
-import mindspeed_rope
 from mindspeed_rope.backends.call import Rotation
-from mindspeed_rope.ops import regions
 from mindspeed_rope.ops.packing import packed_rows
 from mindspeed_rope.ops.rotation import rotate
+
+import mindspeed_rope
+from mindspeed_rope.ops import regions
 from tests import reference
 from tests.reference import assert_rounded
 from tests.targets import counting

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from mindspeed_rope.backends.call import Assembly, Piece, Rotation
+from mindspeed_rope.ops.rotation import rotate
 
 import mindspeed_rope
 from mindspeed_rope.backends import triton as backend
-from mindspeed_rope.backends.call import Assembly, Piece, Rotation
 from mindspeed_rope.backends.triton import rotation, tiles
-from mindspeed_rope.ops.rotation import rotate
 from tests import reference
 from tests.reference import assert_rounded
 from tests.targets import TARGETS, counting, running_on

@@ -4,11 +4,11 @@ import re
 
 import pytest
 import torch
+from mindspeed_rope.backends.call import Rotation
+from mindspeed_rope.ops.rotation import rotate
 
 import mindspeed_rope
-from mindspeed_rope.backends.call import Rotation
 from mindspeed_rope.ops import regions
-from mindspeed_rope.ops.rotation import rotate
 
 from .ahead_of_time import GPUS, access_bytes, recording, resources
 

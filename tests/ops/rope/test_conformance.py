@@ -1,7 +1,5 @@
 """The one rotation against float64, on every back end."""
 
-from collections import Counter
-
 import pytest
 import torch
 from hypothesis import given

@@ -265,7 +265,7 @@ BAD = [
             ({"x": [1.0]}, "x is a list"),
             ({"x": torch.ones(2, 5, 3, 8, dtype=torch.int64)}, "x has dtype"),
             ({"x": torch.ones(())}, "x has shape"),
-            ({"x": torch.ones(2, 5, 3, 7)}, "head size must be even"),
+            ({"x": torch.ones(2, 5, 3, 7)}, "at most the head size, 7|x has shape"),
             *_bad_tables("cos"),
             *_bad_tables("sin"),
         ],
