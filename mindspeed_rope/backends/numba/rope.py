@@ -12,11 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.rope.spec import BACKWARD_INPUTS, Call, Spec, TableGradCall, TableGradSpec, View
+from ...ops.rope.spec import (
+    BACKWARD_INPUTS,
+    Call,
+    Norm,
+    Piece,
+    Spec,
+    TableGradCall,
+    TableGradSpec,
+    View,
+)
 from ...runtime.operation import Declined, Launch, Tensors
-from . import rope_job, rope_kernels
+from . import rope_job, rope_kernels, rope_norm
 from .formats import SPLIT, STREAM_ALIGNMENT
-from .launcher import FORMATS, allocate, allocations, run
+from .launcher import BYTES_PER_THREAD, FORMATS, Kernel, allocate, allocations, run
 from .rope_job import MAX_ROTARY_DIM, SLOT_BYTES, Axes, Job, Operand, job_kernel
 from .rope_tables import RotarySlice, table_kernel
 
@@ -31,6 +40,8 @@ _LEAST_TILE_ROWS = 128
 # A running fp32 sum of more terms loses digits that torch's pairwise one keeps.
 _MAX_SUMMED_ROWS = 4096
 
+_MAX_SHARES = 64
+
 _HEADS, _UNIT = 3, 4
 """After the three axes of tokens: that of the heads, and one with a single entry."""
 _POSITION_KINDS = {"broadcast": rope_job.BROADCAST, "ids": rope_job.IDS, "packed": rope_job.PACKED}
@@ -41,7 +52,8 @@ def _rotary_slice(spec: Spec) -> RotarySlice:
     """Raises `Declined` for what no kernel serves."""
     if spec.device.type != "cpu":
         raise Declined(f"it runs on CPU, and x is on {spec.device.type}")
-    for dtype in (spec.dtype, *spec.table_dtypes):
+    parameters = [p.dtype for piece in spec.pieces for p in (piece.weight, piece.bias) if p]
+    for dtype in (spec.dtype, *spec.table_dtypes, *parameters):
         if dtype not in FORMATS:
             raise Declined(f"it has no {dtype} kernel")
     if spec.rotary_dim > MAX_ROTARY_DIM:
@@ -49,6 +61,23 @@ def _rotary_slice(spec: Spec) -> RotarySlice:
     rotation = spec.rotation
     orders = rotation.mla_order, rotation.restore_order
     return RotarySlice(FORMATS[spec.dtype], spec.rotary_dim, rotation.interleaved, *orders)
+
+
+def _block(spec: Spec, piece: Piece) -> int:
+    """How many channels after the rotary slice a norm takes at a time."""
+    rest = piece.channels - spec.rotary_dim
+    return rest and math.gcd(rest, 64)
+
+
+def _is_affine(piece: Piece) -> bool:
+    return bool(piece.bias or (piece.norm and piece.norm.kind == "layer"))
+
+
+def _norm_kernel(spec: Spec, piece: Piece, rotary: RotarySlice) -> Kernel:
+    if piece.shared or (rotary.width and piece.rotary_start != 0):
+        raise Declined("its norms need the rotary channels to come first")
+    rope_norm.workspace_kernel()
+    return rope_norm.norm_kernel(rotary, _block(spec, piece), _is_affine(piece), spec.backward)
 
 
 def plan_rope(spec: Spec) -> Callable[[Call], Launch]:
@@ -60,8 +89,8 @@ def plan_rope(spec: Spec) -> Callable[[Call], Launch]:
     functions = []
     for piece in spec.pieces:
         if piece.norm:
-            raise Declined("it has no norm kernel")
-        if piece.rotary_start is None or not rotary.width:
+            functions.append(_norm_kernel(spec, piece, rotary).address)
+        elif piece.rotary_start is None or not rotary.width:
             functions.append(rope_kernels.copy_kernel().address)
         else:
             functions.append(rope_kernels.rotation_kernel(rotary, spec.rotation.eager).address)
@@ -116,7 +145,8 @@ class _Binding:
         self.call, self.summing, spec = call, summing, call.spec
         read = [view for move in call.moves for view in (move.read, move.saved)]
         read += [] if summing else [*call.tables, call.positions]
-        self.inputs = sorted({view.tensor for view in read if view})
+        parameters = [p for piece in spec.pieces for p in (piece.weight, piece.bias)]
+        self.inputs = sorted({entry.tensor for entry in (*read, *parameters) if entry})
         row_bytes = sum(piece.groups * piece.heads * piece.channels for piece in spec.pieces)
         self.size = math.prod(call.tokens) * row_bytes * spec.dtype.itemsize
         self.job = job = Job(prepare=prepare, backward=spec.backward, width=spec.rotary_dim)
@@ -127,6 +157,11 @@ class _Binding:
         job.piece_count = len(functions)
         for index, function in enumerate(functions):
             self._set_piece(index, function)
+
+    def _address(self, tensor: int, written: bool = False) -> int:
+        """Where in the job the address of an input or an output is."""
+        index = len(self.inputs) + tensor if written else self.inputs.index(tensor)
+        return Job.addresses.offset + 8 * index
 
     def _choose_axes(self) -> None:
         """The job's three axes, and whether a piece's rows follow the last of them or the heads."""
@@ -144,10 +179,9 @@ class _Binding:
         self.shape = [sizes[axis] for axis in self.axes]
 
     def _operand(self, view: View, size: int, written: bool = False) -> Operand:
-        index = len(self.inputs) + view.tensor if written else self.inputs.index(view.tensor)
         strides = (*view.tokens, view.head, 0)
         i, j, k = (size * strides[axis] for axis in self.axes)
-        address = Job.addresses.offset + 8 * index
+        address = self._address(view.tensor, written)
         return Operand(address, size * view.offset, i, j, k, 0, 0, size * view.channel, 0, size)
 
     def _set_tables(self) -> None:
@@ -208,11 +242,11 @@ class _Binding:
             fields.groups, fields.slot_stride = heads, self.job.slot_stride.k
         else:
             fields.groups, fields.rows = (groups, heads) if heads > 1 else (1, groups)
-        if piece.rotary_start is None:
+        if piece.rotary_start is None and not piece.norm:
             fields.lead = piece.channels
         else:
-            fields.lead = piece.rotary_start
-            fields.rest = piece.channels - piece.rotary_start - spec.rotary_dim
+            fields.lead = piece.rotary_start or 0
+            fields.rest = piece.channels - fields.lead - spec.rotary_dim
 
         def operand(view: View, size: int, written: bool = False) -> Operand:
             found = self._operand(view, size, written)
@@ -245,14 +279,42 @@ class _Binding:
         reread = spec.rotation.eager and spec.backward
         large = self.size >= _STREAMED_BYTES
         fields.streaming = large and not reread and alignment % STREAM_ALIGNMENT == 0
+        if piece.norm:
+            self._set_norm(piece, piece.norm, fields)
+
+    def _set_norm(self, piece: Piece, norm: Norm, fields: Any) -> None:
+        job, spec = self.job, self.call.spec
+        size = piece.channels * (piece.groups * piece.heads if norm.across_heads else 1)
+        fields.across, fields.layer = norm.across_heads, norm.kind == "layer"
+        fields.eps, fields.inverse_size, fields.weight = norm.eps, 1 / size, job.parameter_bytes
+        if norm.across_heads:
+            fields.weight_row = 4 * piece.channels * bool(fields.rows)
+            fields.weight_group = 4 * piece.channels * (fields.rows or 1)
+        fields.bias = padded = -(-size // 64) * 256
+        gain = piece.weight, not piece.weight or norm.zero_centered
+        for given, addend in (gain, (piece.bias, 0))[: 1 + _is_affine(piece)]:
+            entry = job.parameters[job.parameter_count]
+            entry.offset, entry.size, entry.channels = job.parameter_bytes, size, piece.channels
+            entry.block, entry.split = _block(spec, piece), spec.dtype == torch.bfloat16
+            entry.addend, entry.form = addend, -1
+            if given:
+                entry.form = rope_norm.PARAMETER_FORMS.index(FORMATS[given.dtype])
+                entry.tensor, entry.item_size = self._address(given.tensor), given.dtype.itemsize
+                entry.grad = self._address(given.grad, written=True)
+            job.parameter_count += 1
+            job.parameter_bytes += padded
 
     def launch(self, outputs: Sequence[Any]) -> Launch:
-        kernel, template, size, sizes = (
-            job_kernel(),
-            bytes(self.job),
-            self.size,
-            allocations(outputs),
-        )
+        job, size, count, shares = self.job, self.size, len(outputs), 0
+        if job.parameter_count:
+            # A power of two, which threads divide evenly. Each must outweigh its row of sums.
+            most = size // max(BYTES_PER_THREAD, 16 * job.parameter_bytes)
+            shares = 1 << min(max(most, 1), job.units, _MAX_SHARES).bit_length() - 1
+            job.share_bytes = job.parameter_bytes * (1 + job.backward)
+            job.use_workspace = rope_norm.workspace_kernel().address
+            job.workspace = self._address(count, written=True)
+            outputs = [*outputs, ((shares, job.share_bytes), torch.uint8)]
+        kernel, template, sizes = job_kernel(), bytes(job), allocations(outputs)
         used = bytes(index in self.inputs for index in range(len(BACKWARD_INPUTS)))
         write_addresses = struct.Struct(f"{len(self.inputs) + len(sizes)}q").pack_into
         new_job, offset, address = Job.from_buffer_copy, Job.addresses.offset, Tensor.data_ptr
@@ -260,7 +322,7 @@ class _Binding:
         def launch(*tensors: Any) -> Tensors:
             results, job = allocate(sizes), new_job(template)
             write_addresses(job, offset, *map(address, (*compress(tensors, used), *results)))
-            run(kernel, job, size)
-            return results
+            run(kernel, job, size, shares)
+            return results[:count]
 
         return launch

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numba import int32, int64
 
-from .addresses import as_record, call, copy, load_scalar, scratch
-from .launcher import JOB_HEADER, Kernel, claim, compile_kernel, helper
+from .addresses import as_record, call, copy, count_up, load_scalar, scratch
+from .launcher import JOB_HEADER, Kernel, compile_kernel, helper
 
 MAX_ROTARY_DIM = 512
 """The rotary slice is one vector, so wider ones would take long to compile."""
@@ -25,12 +25,14 @@ ROW_BYTES = 4 * MAX_ROTARY_DIM
 
 PREPARE_SIGNATURE = "void(int64, int64, int64, int64)"
 """The addresses of the job, a slot, and its row of cos and of sin."""
-MOVE_SIGNATURE = f"void({', '.join(['int64'] * 7)})"
+MOVE_SIGNATURE = f"void({', '.join(['int64'] * 8)})"
 """The addresses of the piece, its first source, target and saved rows, and their slot; the tile's
-extent along k; and the address of the share's workspace."""
+extent along k; and the addresses of the norms' parameters and of their sums in the workspace."""
 
 BROADCAST, IDS, PACKED = range(3)
 SEQUENCE, BATCH, BY_LENGTH = range(3)
+CONVERT, CLEAR, FINISH = range(3)
+"""What the function `use_workspace` is asked to do; see `rope_norm`."""
 
 
 def _fields(names: str, kind: Any = ctypes.c_int64) -> list[tuple[str, Any]]:
@@ -51,13 +53,24 @@ class Piece(ctypes.Structure):
     """`groups` runs of `rows` rows. With 0 rows, a run follows the tile's tokens along k.
 
     A row copies `lead` channels, rotates the next ones and has `rest` more. Its source is the sum
-    of `summed` heads that lie `summed_stride` apart.
+    of `summed` heads that lie `summed_stride` apart. A norm's `weight` is an offset in the
+    workspace, with strides, and its `bias` one from there.
     """
 
     _fields_ = [
         *_fields("function groups rows slot_stride lead rest summed summed_stride"),
-        *_fields("backward streaming"),
+        *_fields("backward streaming across layer weight weight_group weight_row bias"),
+        *_fields("eps inverse_size", ctypes.c_float),
         *_fields("source target saved", Operand),
+    ]
+
+
+class Parameter(ctypes.Structure):
+    """A weight or bias, plus `addend`. One that is absent has no `tensor`, `grad` or `form`."""
+
+    _fields_ = [
+        *_fields("tensor grad form item_size offset size channels block split"),
+        ("addend", ctypes.c_float),
     ]
 
 
@@ -67,17 +80,26 @@ class Job(ctypes.Structure):
     _fields_ = [
         *JOB_HEADER,
         *_fields("prepare backward width columns piece_count"),
+        *_fields("use_workspace workspace share_bytes parameter_bytes parameter_count finished"),
         *_fields("position_kind table_order table_rows sequences cp_size cp_rank"),
         *_fields("cos_scale sin_scale", ctypes.c_float),
         *_fields("shape tile tiles slot_stride", Axes),
         *_fields("cos sin positions", Operand),
         ("pieces", Piece * 4),
+        ("parameters", Parameter * 4),
         ("addresses", ctypes.c_int64 * 24),
     ]
 
 
 PIECE, _PIECES, _PIECE_BYTES = np.dtype(Piece), Job.pieces.offset, ctypes.sizeof(Piece)
-JOB = np.dtype(Job)[[name for name, *_ in Job._fields_[:-2]]]
+JOB = np.dtype(Job)[[name for name, *_ in Job._fields_[:-3]]]
+_PARAMETER, _PARAMETER_BYTES = np.dtype(Parameter), ctypes.sizeof(Parameter)
+_PARAMETERS, _FINISHED = Job.parameters.offset, Job.finished.offset
+
+
+@helper
+def parameter_of(job: int, index: int) -> Any:
+    return as_record(job + _PARAMETERS + index * _PARAMETER_BYTES, _PARAMETER)
 
 
 @helper
@@ -153,7 +175,7 @@ def _prepare(address: int, slot: int, i: int, j: int, k: int) -> None:
 
 
 @helper
-def _run_tile(address: int, unit: int, workspace: int) -> None:
+def _run_tile(address: int, unit: int, parameters: int, sums: int) -> None:
     job, slots = as_record(address, JOB), scratch(SLOT_BYTES)
     tile, stride = job.tile, job.slot_stride
     outer = unit // job.tiles.k
@@ -174,18 +196,29 @@ def _run_tile(address: int, unit: int, workspace: int) -> None:
                 source = _locate(address, piece.source, i, j, k)
                 target = _locate(address, piece.target, i, j, k)
                 saved = _locate(address, piece.saved, i, j, k)
-                call(piece.function, (at, source, target, saved, slot, count_k, workspace))
+                call(piece.function, (at, source, target, saved, slot, count_k, parameters, sums))
 
 
 @functools.cache
 def job_kernel() -> Kernel:
     def run_job(address: int) -> None:
-        job = as_record(address, JOB)
+        job, parameters = as_record(address, JOB), int64(0)
+        workspace = load_scalar(address + job.workspace, int64) if job.use_workspace else 0
+        summing = job.use_workspace and job.backward
         while True:
-            start, stop = claim(address, job)
-            if start == stop:
+            share = count_up(address)
+            if share >= job.shares:
                 return
+            row = workspace + share * job.share_bytes
+            if job.use_workspace and not parameters:  # Once for each thread.
+                parameters = row
+                call(job.use_workspace, (address, row, CONVERT))
+            if summing:
+                call(job.use_workspace, (address, row, CLEAR))
+            start, stop = job.units * share // job.shares, job.units * (share + 1) // job.shares
             for unit in range(start, stop):
-                _run_tile(address, unit, 0)
+                _run_tile(address, unit, parameters, row + job.parameter_bytes)
+            if summing and count_up(address + _FINISHED) == job.shares - 1:
+                call(job.use_workspace, (address, workspace, FINISH))
 
     return compile_kernel(run_job, (), "void(int64)")

@@ -41,7 +41,9 @@ def _copy_channels(piece: Any, target: int, source: int, count: int) -> None:
 
 @functools.cache
 def copy_kernel() -> Kernel:
-    def copy_rows(at: int, x: int, y: int, _: int, __: int, tokens: int, ___: int) -> None:
+    def copy_rows(
+        at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int
+    ) -> None:
         piece = as_record(at, PIECE)
         read, write = piece.source, piece.target
         length = piece.lead * write.item_size
@@ -67,7 +69,9 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
         4 * width,
     )
 
-    def rotate_rows(at: int, x: int, y: int, _: int, slots: int, tokens: int, __: int) -> None:
+    def rotate_rows(
+        at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int
+    ) -> None:
         piece, buffer = as_record(at, PIECE), scratch(ROW_BYTES)
         read, write, rows = piece.source, piece.target, piece.rows or tokens
         read_stride, write_stride, slot_stride = read.row, write.row, piece.slot_stride
@@ -145,12 +149,14 @@ def table_grads_kernel(rotary: RotarySlice) -> Kernel:
     (own, partner), signs = plain.operands(rotary.gathered), plain.signs()
     grad_lanes, rotary_bytes = plain.operands(rotary.scattered)[0], width * size
 
-    def sum_rows(at: int, grads: int, sums: int, x: int, slot: int, tokens: int, _: int) -> None:
+    def sum_rows(
+        at: int, grads: int, y: int, x: int, slot: int, tokens: int, weights: int, sums: int
+    ) -> None:
         piece, buffer = as_record(at, PIECE), scratch(ROW_BYTES)
         read, saved = piece.source, piece.saved
         for row in range(tokens):
             grad_at, x_at = grads + row * read.row, x + row * saved.row
-            cos_at = sums + row * piece.target.row
+            cos_at = y + row * piece.target.row
             sin_at = cos_at + load_scalar(slot, int64)
             fetch(grad_at + read.ahead, rotary_bytes)
             fetch(x_at + saved.ahead, rotary_bytes)

@@ -17,6 +17,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
+LANES = 16
+"""The width of lane-wise sums."""
 constant_intrinsic = intrinsic(prefer_literal=True)
 
 
@@ -115,6 +117,35 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(product, args[1], flags=["contract"])
 
     return a(a, b, c), generate
+
+
+@intrinsic
+def dot(_: Any, a: Any, b: Any) -> Any:
+    """`LANES` partial sums of `a * b`, in a fixed order. `b` may be a scalar."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        factors, total = _spread(context, builder, a, (a, b), args), None
+        for start in range(0, a.width, LANES):
+            lanes = [min(lane, a.width) for lane in range(start, start + LANES)]  # Pads with 0.
+            x, y = (shuffle(builder, factor, lanes, factor.type(None)) for factor in factors)
+            product = builder.fmul(x, y, flags=["contract"])
+            total = builder.fadd(product, total, flags=["contract"]) if start else product
+        return total
+
+    return Vector(a.dtype, LANES)(a, b), generate
+
+
+@intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    """The sum of a power of two of lanes, in a fixed order."""
+
+    def generate(builder: Any, value: Any) -> Any:
+        while half := value.type.count // 2:
+            halves = (shuffle(builder, value, range(at, at + half)) for at in (0, half))
+            value = builder.fadd(*halves)
+        return builder.extract_element(value, I32(0))
+
+    return static(generate, vector.dtype, vector)
 
 
 def _spread(context: Any, builder: Any, vector: Vector, kinds: Any, values: Any) -> list[Any]:
