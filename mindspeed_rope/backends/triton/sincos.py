@@ -1,7 +1,7 @@
 """Cosine and sine in device code.
 
 `tl.sin` keeps a table in local memory for large angles, which long contexts reach, and the
-hardware's approximation is wrong there. A reduction in float64 has neither fault, and no branch.
+hardware's approximation is wrong there. Both ways here first reduce the angle, with no branch.
 """
 
 import math
@@ -9,12 +9,15 @@ import math
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
+from triton.language.extra import libdevice
 
-from .launcher import widen
+from .launcher import INTERPRETED, widen
 
 _QUARTERS_PER_RADIAN = constexpr(2 / math.pi)
 # Adding this to a float64 rounds it to a whole number, which lands in the low bits.
 _ROUNDER = constexpr(1.5 * 2.0**52)
+# 2π as the sum of two fp32 values.
+_TAU_HIGH, _TAU_LOW = constexpr(6.2831854820251465), constexpr(-1.7484556025237907e-07)
 
 
 @triton.constexpr_function
@@ -32,10 +35,33 @@ def _series(square: tensor, LOWEST: constexpr) -> tensor:
 
 
 @triton.jit
-def cos_sin(angle: tensor) -> tl.tuple:
-    """In fp32, within 1.5e-7 of the true values up to 1e8 radians, and exact at 0."""
-    if angle.dtype != tl.float64:
-        angle = widen(angle)
+def cos_sin(angle: tensor, FAST: constexpr) -> tl.tuple:
+    """In fp32. `FAST` is for NVIDIA's GPUs, and for results that are rounded to 16 bits."""
+    if angle.dtype == tl.float64:
+        cos, sin = _precise(angle)
+    else:
+        cos, sin = _fast(widen(angle)) if FAST else _precise(widen(angle))
+    return cos, sin
+
+
+@triton.jit
+def _fast(angle: tensor) -> tl.tuple:
+    """The hardware's own, within 8e-7 of the true values up to 1e7 radians and 1.4e-6 up to 1e8."""
+    periods = angle * (1 / _TAU_HIGH)
+    if INTERPRETED:  # It lacks libdevice, and its fma rounds twice.
+        whole = tl.floor(periods.to(tl.float64) + 0.5)
+        rest = ((angle - whole * _TAU_HIGH).to(tl.float32) - whole * _TAU_LOW).to(tl.float32)
+        cos, sin = tl.cos(rest), tl.sin(rest)
+    else:
+        whole = libdevice.rint(periods)
+        rest = tl.fma(whole, -_TAU_LOW, tl.fma(whole, -_TAU_HIGH, angle))
+        cos, sin = libdevice.fast_cosf(rest), libdevice.fast_sinf(rest)
+    return cos, sin
+
+
+@triton.jit
+def _precise(angle: tensor) -> tl.tuple:
+    """Reduced in float64: within 1.5e-7 of the true values up to 1e8 radians, and exact at 0."""
     quarters = angle.to(tl.float64) * _QUARTERS_PER_RADIAN
     nearest = quarters + _ROUNDER
     f = (quarters - (nearest - _ROUNDER)).to(tl.float32)
