@@ -2,75 +2,85 @@
 
 from __future__ import annotations
 
+import functools
+import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...ops.norm.spec import Call, Spec, check_kernel_limits
-from ...runtime.operation import Declined
-from ..memory import empty
-from . import launcher, norm_kernels
-from .norm_kernels import INPUTS, Job
-from .norm_rows import BFLOAT16, FLOAT16, FLOAT32, WIDTH
+from ...ops.norm.spec import BACKWARD_INPUTS, Call, Spec, check_kernel_limits
+from ...runtime.operation import Declined, Launch, Output, Tensors
+from . import norm_kernels
+from .launcher import Kernel, allocate, allocations, run
+from .norm_kernels import OPERANDS, Job
+from .norm_rows import BFLOAT16, FLOAT16, FLOAT32, WIDTH, Operand
 
-_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_set_address = struct.Struct("q").pack_into
 
 
-def _check(spec: Spec) -> None:
+def plan_norm(spec: Spec) -> Callable[[Call], Launch]:
+    return functools.partial(_bind, norm_kernels.forward_kernel(_format(spec)), None)
+
+
+def plan_norm_backward(spec: Spec) -> Callable[[Call], Launch]:
+    kernel = norm_kernels.backward_kernel(_format(spec))
+    return functools.partial(_bind, kernel, norm_kernels.sum_kernel())
+
+
+def _format(spec: Spec) -> int:
     check_kernel_limits(spec)
     if spec.device.type != "cpu":
         raise Declined(f"it runs on CPU, and x is on {spec.device.type}")
-    if spec.kind != "layer" or "branch" in spec.present:
-        raise Declined("it has only LayerNorm")
+    return _FORMATS[spec.dtype]
 
 
-def _job(call: Call, units: int, tensors: dict[str, Any]) -> Job:
-    job = Job(0, 0, units, call.batch, call.tokens, call.spec.hidden, call.eps)
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            strides = [n * tensor.itemsize for n in call.strides(name)]
-            field = getattr(job, name.removeprefix("grad_"))
-            field[:] = tensor.data_ptr(), _KINDS[tensor.dtype], *strides
-    return job
+def _bind(kernel: Kernel, sum_kernel: Kernel | None, call: Call) -> Launch:
+    spec, summed, vectors = call.spec, call.summed(), -(-call.spec.hidden // WIDTH)
+    template = Job(units=call.batch * call.tokens, batch=call.batch, tokens=call.tokens)
+    template.hidden, template.row_bytes, template.eps = (
+        spec.hidden,
+        4 * WIDTH * (vectors + 1),
+        call.eps,
+    )
+    template.normalizes, template.centers = spec.kind != "none", spec.kind == "layer"
+    size = template.units * spec.hidden * spec.dtype.itemsize * (2 if sum_kernel else 1)
+    known = call.inputs | call.results
+    for index, name in enumerate(OPERANDS):
+        dtype = known[name].dtype if name in known else spec.dtype
+        strides = (stride * dtype.itemsize for stride in call.strides(name))
+        per_token = name in known and name.removeprefix("d") in spec.per_token
+        partial = summed.index(name) + 1 if name in summed else 0
+        operand = Operand(
+            0, _FORMATS[dtype], *strides, per_token, index * template.row_bytes, partial
+        )
+        setattr(template, name, operand)
+    outputs = list(call.outputs)
+    addresses = [(BACKWARD_INPUTS.index(name), getattr(Job, name).offset) for name in call.inputs]
+    offsets = [getattr(Job, name).offset for name in call.results]
+    if sum_kernel:
+        # Blocks depend on the shape alone, so the sums are the same on any number of threads.
+        template.block = min(max(template.units // 64, 32), 256)
+        template.blocks, template.partial_rows = -(-call.tokens // template.block), len(summed)
+        template.units = call.batch * template.blocks
+    partial_bytes = template.units * len(summed) * template.row_bytes
+    if summed:
+        outputs.append(Output((partial_bytes,), torch.uint8))
+        offsets.append(Job.partials.offset)
+    addresses += enumerate(offsets, -len(offsets))
+    sizes = allocations(outputs)
 
+    def launch(*inputs: Any) -> Tensors:
+        job, results = Job.from_buffer_copy(template), allocate(sizes)
+        tensors = inputs + results
+        for index, offset in addresses:
+            _set_address(job, offset, tensors[index].data_ptr())
+        run(kernel, job, size)
+        if not (summed and sum_kernel):
+            return results
+        job.claimed, job.units = 0, vectors
+        run(sum_kernel, job, partial_bytes)
+        return results[:-1]
 
-def plan_norm(spec: Spec) -> Any:
-    _check(spec)
-    kernel = norm_kernels.forward_kernel(_KINDS[spec.dtype])
-
-    def bind(call: Call) -> Any:
-        def launch(x: Any, branch: Any, gate: Any, *others: Any) -> Any:
-            y = empty(x.shape, x)
-            tensors = dict(zip(INPUTS, (x, *others), strict=True), y=y)
-            launcher.run(kernel, _job(call, call.batch * call.tokens, tensors), y.nbytes)
-            return (y,)
-
-        return launch
-
-    return bind
-
-
-def plan_norm_backward(spec: Spec) -> Any:
-    _check(spec)
-    varies = "scale" in spec.per_token
-    kernel = norm_kernels.backward_kernel(_KINDS[spec.dtype], varies)
-
-    def bind(call: Call) -> Any:
-        block = min(max(call.batch * call.tokens // 64, 32), 256)
-        blocks, vectors = -(-call.tokens // block), -(-spec.hidden // WIDTH)
-
-        def launch(x: Any, branch: Any, gate: Any, *others: Any) -> Any:
-            grads = {name: empty(shape, x, dtype) for name, (shape, dtype) in call.results.items()}
-            tensors = dict(zip(INPUTS, (x, *others), strict=False), grad_y=others[-1], **grads)
-            job = _job(call, call.batch * blocks, tensors)
-            job.block, job.blocks, job.scale_varies = block, blocks, varies
-            sums = empty((job.units, 2 + varies, vectors * WIDTH), x, torch.float32)
-            job.sums, job.slots = sums.data_ptr(), 2 + varies
-            launcher.run(kernel, job, 2 * x.nbytes)
-            job.claimed, job.units = 0, vectors
-            launcher.run(norm_kernels.finish_kernel(), job, sums.nbytes)
-            return tuple(grads.values())
-
-        return launch
-
-    return bind
+    return launch

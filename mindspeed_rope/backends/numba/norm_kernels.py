@@ -1,7 +1,6 @@
-"""The CPU kernels of AdaLayerNorm. Each reads a row from memory once, and then from the cache.
+"""The norm family's CPU kernels. Each reads a row from memory once, and then from the cache.
 
-Statistics come from one pass of sums around a pivot, at first 0. If the mean then proves large
-beside the deviation, the pass is repeated around it, so that the variance does not cancel.
+They are compiled for x's format alone; what else a call has is decided row by row.
 """
 
 from __future__ import annotations
@@ -14,299 +13,310 @@ from typing import Any
 import numba
 import numpy as np
 
-from .addresses import copy, prefetch, scratch
-from .formats import SPLIT, load, store
-from .launcher import JOB_HEADER, claim, compile_kernel, helper
+from ...ops.norm.spec import BACKWARD_INPUTS, INPUTS
+from .addresses import copy
+from .launcher import JOB_HEADER, Kernel, claim, compile_kernel, helper
 from .norm_rows import (
     BFLOAT16,
-    FLOAT16,
-    PREPARED,
+    WIDENED,
     WIDTH,
-    deliver,
-    dense_row,
-    keep,
-    own,
-    prepare,
-    put,
+    Operand,
+    Row,
+    fetch,
+    finish,
+    modulation,
+    next_row,
     read,
-    row_of,
+    read_wide,
     size_of,
+    source,
+    stack_space,
     target,
     total,
+    widen,
     write,
+    write_wide,
     zeros,
 )
 from .simd import fma, take
 
-MAX_HIDDEN = 16384
-_BUFFER_BYTES = 7 * 4 * (MAX_HIDDEN + 2 * WIDTH)
-_SPARE_BYTES = 4 * 2 * WIDTH
-_PASSES = 3
-_LINE = 64
-_LOW, _HIGH = tuple(range(WIDTH // 2)), tuple(range(WIDTH // 2, WIDTH))
-
-INPUTS = ("x", "weight", "bias", "scale", "shift")
+OPERANDS = (*BACKWARD_INPUTS, "residual", "y", *(f"d{name}" for name in INPUTS))
 
 
 class Job(ctypes.Structure):
-    """Operands as in `norm_rows`. `y` is the output, or in a backward pass its gradient.
+    """In a backward pass, a unit is a `block` of one sample's tokens. A sample has `blocks`.
 
-    There a unit is a `block` of one sample's tokens, and leaves `slots` prepared rows in `sums`:
-    Σg and Σg·x̂, or for a scale per token Σg, Σg·(1 + scale)·x̂ and Σg·(1 + scale).
+    Each leaves `partial_rows` rows of `row_bytes` at `partials`.
     """
 
+    _names = "batch tokens hidden normalizes centers row_bytes block blocks partials partial_rows"
     _fields_ = [
         *JOB_HEADER,
-        *((name, ctypes.c_int64) for name in ("batch", "tokens", "hidden")),
+        *((name, ctypes.c_int64) for name in _names.split()),
         ("eps", ctypes.c_double),
-        *((name, ctypes.c_int64 * 5) for name in (*INPUTS, "y", *(f"d{name}" for name in INPUTS))),
-        *((name, ctypes.c_int64) for name in ("block", "blocks", "sums", "slots", "scale_varies")),
+        *((name, Operand) for name in OPERANDS),
     ]
 
 
-_JOB = np.dtype(Job)
+_JOB, _BUFFERS = np.dtype(Job), len(OPERANDS)
 
 
 @helper
-def _padded(hidden: int) -> int:
-    return (hidden + WIDTH - 1) // WIDTH * WIDTH
+def _residual(job: Any, row: Row, fmt: int) -> int:
+    """The address of the row to normalize: x's, or that of `x + gate * branch` in x's format."""
+    x, split = source(job.x, row), fmt == BFLOAT16
+    if not job.branch.address:
+        return x
+    branch, branch_fmt = source(job.branch, row), job.branch.format
+    (gate, gate_fmt), residual = modulation(job.gate, row), target(job.residual, row)
+    for c in range(0, row.hidden, WIDTH):
+        factors = read(branch, c, branch_fmt, split), read(gate, c, gate_fmt, split)
+        write(residual, c, fmt, split, fma(factors[0], factors[1], read(x, c, fmt, split)))
+    finish(job.residual, row)
+    return residual
 
 
 @helper
-def _buffers(at: int, hidden: int) -> Any:
-    """Seven rows of fp32, each with a spare vector for its padding."""
-    n = 4 * (_padded(hidden) + WIDTH)
-    return at, at + n, at + 2 * n, at + 3 * n, at + 4 * n, at + 5 * n, at + 6 * n
+def _statistics(job: Any, x: int, row: Row, fmt: int) -> Any:
+    """pivot, rstd and offset, such that the normalized row is `(x - pivot) * rstd + offset`.
 
-
-@helper
-def _add(sums: Any, values: Any) -> Any:
-    """Four running sums fit AVX2's registers only at half a vector each."""
-    return sums + (take(values, _LOW) + take(values, _HIGH))
-
-
-@helper
-def _add_products(sums: Any, a: Any, b: Any) -> Any:
-    return fma(take(a, _LOW), take(b, _LOW), fma(take(a, _HIGH), take(b, _HIGH), sums))
-
-
-@helper
-def _statistics(sums: Any, squares: Any, hidden: int, eps: float) -> tuple[Any, float, Any]:
-    """The mean less the pivot, the inverse deviation, and whether they are accurate."""
-    mean = np.float64(total(sums)) / hidden
-    variance = np.float64(total(squares)) / hidden - mean * mean
-    return mean, 1 / math.sqrt(max(variance, 0.0) + eps), mean * mean <= 4 * variance < np.inf
-
-
-@helper
-def _move_pivot(mean: float, row: int, hidden: int, kind: int, spare: int) -> Any:
-    """The value of x's format that is nearest to `mean`. As padding, it adds nothing to any sum."""
-    write(spare, 0, kind, kind == BFLOAT16, zeros() + mean)
-    if hidden % WIDTH:
-        copy(row + hidden * size_of(kind), spare, WIDTH * size_of(kind))
-    return total(take(read(spare, 0, kind, kind == BFLOAT16), (0,)))
-
-
-@helper
-def _fetch(row: int, channel: int, size: int) -> None:
-    for offset in range(0, WIDTH * size, _LINE):
-        prefetch(row + channel * size + offset)
-
-
-def _format(kind: int) -> tuple[str, int, bool]:
-    """x's format, the size of one value, and whether lanes are split."""
-    form = {BFLOAT16: SPLIT, FLOAT16: "float16"}.get(kind, "float32")
-    return form, 4 if form == "float32" else 2, form == SPLIT
+    They come from sums around the pivot, at first 0. If the mean then proves large beside the
+    deviation, the sums are taken again around it, so that the variance does not cancel.
+    """
+    hidden, split, pivot, mean, variance = row.hidden, fmt == BFLOAT16, np.float32(0), 0.0, 0.0
+    for attempt in range(3):
+        if attempt:  # The pivot is a value of x's format, so as padding it adds nothing to a sum.
+            spare = row.stack + job.dx.buffer
+            write(spare, 0, fmt, split, zeros() + (pivot + mean))
+            pivot = total(take(read(spare, 0, fmt, split), (0,)))
+            if hidden % WIDTH:
+                copy(x + hidden * size_of(fmt), spare, WIDTH * size_of(fmt))
+        sums = squares = zeros()
+        for c in range(0, hidden, WIDTH):
+            centered = read(x, c, fmt, split) - pivot
+            sums, squares = sums + centered, fma(centered, centered, squares)
+        mean = np.float64(total(sums)) / hidden if job.centers else 0.0
+        variance = np.float64(total(squares)) / hidden - mean * mean
+        if not job.centers or mean * mean <= 4 * variance < np.inf:
+            break
+    rstd = 1 / math.sqrt(max(variance, 0.0) + job.eps)
+    return pivot, np.float32(rstd), np.float32(-mean * rstd)
 
 
 @functools.cache
-def forward_kernel(kind: int) -> Any:
+def forward_kernel(fmt: int) -> Kernel:
     """A unit is a token."""
-    form, size, split = _format(kind)
+    split, size = fmt == BFLOAT16, size_of.py_func(fmt)
 
-    def normalize(address: Any) -> None:
+    def norm_forward(address: Any) -> None:
         job = numba.carray(address, 1, _JOB)[0]
-        hidden, spare = job.hidden, scratch(_SPARE_BYTES)
-        buffers = _buffers(scratch(_BUFFER_BYTES), hidden)
-        x_copy, y_copy, weight, bias, scale_copy, shift_copy, _ = buffers
-        affine = job.weight[0] != 0 or job.bias[0] != 0
-        varies = job.scale[3] != 0 or job.shift[3] != 0
-        scale_kind = job.scale[1] if job.scale[3] else PREPARED
-        shift_kind = job.shift[1] if job.shift[3] else PREPARED
-        prepare(job.weight, 0, 0, hidden, 1.0, split, weight)
-        prepare(job.bias, 0, 0, hidden, 0.0, split, bias)
+        hidden, stack = job.hidden, stack_space(_BUFFERS * job.row_bytes)
+        row = Row(0, 0, hidden, stack, split)
+        weight, bias = widen(job.weight, row, 1.0), widen(job.bias, row, 0.0)
+        affine = job.weight.address != 0 or job.bias.address != 0
+        per_token = job.scale.per_token != 0 or job.shift.per_token != 0
         while True:
             start, stop = claim(address, job)
             if start == stop:
                 return
             for unit in range(start, stop):
-                sample, token = divmod(unit, job.tokens)
-                if unit == start or token == 0:
-                    prepare(job.scale, sample, 0, hidden, 0.0, split, scale_copy)
-                    prepare(job.shift, sample, 0, hidden, 0.0, split, shift_copy)
-                    if not varies:  # Fold all four into one factor and one offset.
-                        for c in range(0, hidden, WIDTH):
-                            gain = own(scale_copy, c) + 1.0
-                            keep(scale_copy, c, own(weight, c) * gain)
-                            keep(shift_copy, c, fma(own(bias, c), gain, own(shift_copy, c)))
-                x = dense_row(job.x, sample, token, hidden, x_copy)
-                pivot, mean, inverse = np.float32(0), 0.0, 0.0
-                for attempt in range(_PASSES):
-                    if attempt:
-                        pivot = _move_pivot(pivot + mean, x, hidden, kind, spare)
-                    sums = squares = zeros()
+                row = Row(unit // job.tokens, unit % job.tokens, hidden, stack, split)
+                if unit == start or row.token == 0:
+                    if job.branch.address:
+                        widen(job.gate, row, 1.0)
+                    scale, shift = widen(job.scale, row, 0.0), widen(job.shift, row, 0.0)
+                    for c in range(0, 0 if per_token else hidden, WIDTH):
+                        gain = read_wide(scale, c) + 1.0  # Fold all four into two.
+                        write_wide(scale, c, read_wide(weight, c) * gain)
+                        write_wide(shift, c, fma(read_wide(bias, c), gain, read_wide(shift, c)))
+                x = _residual(job, row, fmt)
+                if not job.normalizes:
+                    continue
+                pivot, rstd, offset = _statistics(job, x, row, fmt)
+                scale, scale_fmt = modulation(job.scale, row)
+                shift, shift_fmt = modulation(job.shift, row)
+                y = target(job.y, row)
+                next_x, next_branch = next_row(job.x, row), next_row(job.branch, row)
+                if per_token:
                     for c in range(0, hidden, WIDTH):
-                        d = load(x + c * size, form, WIDTH) - pivot
-                        sums, squares = sums + d, fma(d, d, squares)
-                    mean, inverse, accurate = _statistics(sums, squares, hidden, job.eps)
-                    if accurate:
-                        break
-                factor, offset = np.float32(inverse), np.float32(-mean * inverse)
-                y = target(job.y, sample, token, hidden, y_copy)
-                x_ahead = row_of(job.x, sample, token + 1)
-                if varies:
-                    scale, shift = scale_copy, shift_copy
-                    if job.scale[3]:
-                        scale = dense_row(job.scale, sample, token, hidden, scale_copy)
-                    if job.shift[3]:
-                        shift = dense_row(job.shift, sample, token, hidden, shift_copy)
-                    for c in range(0, hidden, WIDTH):
-                        _fetch(x_ahead, c, size)
-                        v = fma(load(x + c * size, form, WIDTH) - pivot, factor, offset)
+                        fetch(next_x, c, size)
+                        v = fma(read(x, c, fmt, split) - pivot, rstd, offset)
                         if affine:
-                            v = fma(v, own(weight, c), own(bias, c))
-                        gain = read(scale, c, scale_kind, split) + 1.0
-                        store(y + c * size, form, fma(v, gain, read(shift, c, shift_kind, split)))
+                            v = fma(v, read_wide(weight, c), read_wide(bias, c))
+                        gain = read(scale, c, scale_fmt, split) + 1.0
+                        write(y, c, fmt, split, fma(v, gain, read(shift, c, shift_fmt, split)))
                 else:
                     for c in range(0, hidden, WIDTH):
-                        _fetch(x_ahead, c, size)
-                        v = fma(load(x + c * size, form, WIDTH) - pivot, factor, offset)
-                        store(y + c * size, form, fma(v, own(scale_copy, c), own(shift_copy, c)))
-                deliver(job.y, sample, token, hidden, y)
+                        fetch(next_x, c, size)
+                        fetch(next_branch, c, size)
+                        v = fma(read(x, c, fmt, split) - pivot, rstd, offset)
+                        write(y, c, fmt, split, fma(v, read_wide(scale, c), read_wide(shift, c)))
+                finish(job.y, row)
 
-    return compile_kernel(normalize, kind)
+    return compile_kernel(norm_forward, fmt)
+
+
+@helper
+def _accumulate(at: int, channel: int, values: Any) -> None:
+    write_wide(at, channel, read_wide(at, channel) + values)
+
+
+@helper
+def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> None:
+    """Writes dx, also to `wide_dx`, and adds to the running sums in the gradients' buffers.
+
+    With a scale per sample, `gains` is weight * (1 + scale), and only two sums are kept: that of
+    grad_y in dshift's buffer and that of grad_y * x_hat in dscale's.
+    """
+    hidden, stack, split, size = row.hidden, row.stack, fmt == BFLOAT16, size_of(fmt)
+    x = _residual(job, row, fmt)
+    pivot, rstd, offset = _statistics(job, x, row, fmt)
+    grad, summing = source(job.grad_y, row), job.partial_rows != 0
+    dshift, dscale = stack + job.dshift.buffer, stack + job.dscale.buffer
+    next_x, next_branch = next_row(job.x, row), next_row(job.branch, row)
+    sums = moments = zeros()
+    if job.scale.per_token:
+        (scale, scale_fmt), dscale_fmt = modulation(job.scale, row), job.dscale.format
+        weight, bias = stack + job.weight.buffer, stack + job.bias.buffer
+        dweight, dbias = stack + job.dweight.buffer, stack + job.dbias.buffer
+        dscale = target(job.dscale, row)
+        for c in range(0, hidden, WIDTH):
+            fetch(next_x, c, size)
+            x_hat = fma(read(x, c, fmt, split) - pivot, rstd, offset)
+            g, gain = read(grad, c, fmt, split), read(scale, c, scale_fmt, split) + 1.0
+            affine = fma(x_hat, read_wide(weight, c), read_wide(bias, c))
+            write(dscale, c, dscale_fmt, split, g * affine)
+            if summing:
+                _accumulate(dshift, c, g)
+                _accumulate(dbias, c, g * gain)
+                _accumulate(dweight, c, g * gain * x_hat)
+            gain = gain * read_wide(weight, c)
+            write_wide(gains, c, gain)
+            sums, moments = fma(g, gain, sums), fma(g * gain, x_hat, moments)
+        finish(job.dscale, row)
+    else:
+        for c in range(0, hidden, WIDTH):
+            fetch(next_x, c, size)
+            fetch(next_branch, c, size)
+            g, gain = read(grad, c, fmt, split), read_wide(gains, c)
+            product = g * fma(read(x, c, fmt, split) - pivot, rstd, offset)
+            sums, moments = fma(g, gain, sums), fma(product, gain, moments)
+            if summing:
+                _accumulate(dshift, c, g)
+                _accumulate(dscale, c, product)
+    # dx = rstd * (grad_hat - mean(grad_hat) - x_hat * mean(grad_hat * x_hat))
+    slope = np.float32(-total(moments) / hidden * rstd)
+    level = np.float32(-total(sums) / hidden * rstd if job.centers else 0.0)
+    dx, skipped = target(job.dx, row), source(job.grad_residual, row)
+    next_grad, gated = next_row(job.grad_y, row), job.gate.address != 0
+    for c in range(0, hidden, WIDTH):
+        fetch(next_grad, c, size)
+        x_hat = fma(read(x, c, fmt, split) - pivot, rstd, offset)
+        v = fma(read(grad, c, fmt, split) * read_wide(gains, c), rstd, fma(x_hat, slope, level))
+        if skipped:
+            v = v + read(skipped, c, fmt, split)
+            if gated:
+                write_wide(wide_dx, c, v)
+        write(dx, c, fmt, split, v)
+    finish(job.dx, row)
+
+
+@helper
+def _gate_backward(job: Any, row: Row, dx: int, dx_fmt: int, split: bool) -> None:
+    """Writes dbranch, and writes dgate or adds to its running sum."""
+    (gate, gate_fmt), per_token = modulation(job.gate, row), job.dgate.per_token
+    branch = source(job.branch, row) if job.dgate.address else 0
+    dgate = target(job.dgate, row) if per_token else row.stack + job.dgate.buffer
+    dbranch, branch_fmt, dgate_fmt = target(job.dbranch, row), job.branch.format, job.dgate.format
+    for c in range(0, row.hidden, WIDTH):
+        g = read(dx, c, dx_fmt, split)
+        write(dbranch, c, branch_fmt, split, g * read(gate, c, gate_fmt, split))
+        if branch:
+            g = g * read(branch, c, branch_fmt, split)
+            if per_token:
+                write(dgate, c, dgate_fmt, split, g)
+            else:
+                _accumulate(dgate, c, g)
+    finish(job.dbranch, row)
+    if per_token:
+        finish(job.dgate, row)
 
 
 @functools.cache
-def backward_kernel(kind: int, varies: bool) -> Any:
-    """Writes dx, each unit's sums and, for a scale that `varies` by token, dscale."""
-    form, size, split = _format(kind)
+def backward_kernel(fmt: int) -> Kernel:
+    """Writes the gradients that have a row per token, and each block's sums for the others."""
+    split = fmt == BFLOAT16
 
-    def norm_grads(address: Any) -> None:
+    def norm_backward(address: Any) -> None:
         job = numba.carray(address, 1, _JOB)[0]
-        hidden, spare = job.hidden, scratch(_SPARE_BYTES)
-        buffers = _buffers(scratch(_BUFFER_BYTES), hidden)
-        x_copy, g_copy, dx_copy, weight, bias, scale_copy, dscale_copy = buffers
-        gains, slot_bytes = weight if varies else scale_copy, 4 * _padded(hidden)
-        scale_kind, dscale_kind, summing = job.scale[1], job.dscale[1], job.sums != 0
-        prepare(job.weight, 0, 0, hidden, 1.0, split, weight)
-        prepare(job.bias, 0, 0, hidden, 0.0, split, bias)
+        hidden, stack = job.hidden, stack_space(_BUFFERS * job.row_bytes)
+        row = Row(0, 0, hidden, stack, split)
+        weight, bias = widen(job.weight, row, 1.0), widen(job.bias, row, 0.0)
+        gains, wide_dx = stack + job.y.buffer, stack + job.shift.buffer  # Neither is in use.
+        summed = job.dgate, job.dweight, job.dbias, job.dscale, job.dshift
+        dscale, dshift = stack + job.dscale.buffer, stack + job.dshift.buffer
         while True:
             start, stop = claim(address, job)
             if start == stop:
                 return
             for unit in range(start, stop):
-                sample, block = divmod(unit, job.blocks)
-                plain = job.sums + unit * job.slots * slot_bytes
-                weighted, scaled = plain + slot_bytes, plain + 2 * slot_bytes
-                for c in range(0, job.slots * _padded(hidden), WIDTH):
-                    keep(plain, c, zeros())
-                if not varies:
-                    prepare(job.scale, sample, 0, hidden, 0.0, split, gains)
-                    for c in range(0, hidden, WIDTH):
-                        keep(gains, c, (own(gains, c) + 1.0) * own(weight, c))
-                for token in range(block * job.block, min((block + 1) * job.block, job.tokens)):
-                    x = dense_row(job.x, sample, token, hidden, x_copy)
-                    grad = dense_row(job.y, sample, token, hidden, g_copy)
-                    if varies:
-                        scale = dense_row(job.scale, sample, token, hidden, scale_copy)
-                    x_ahead = row_of(job.x, sample, token + 1)
-                    grad_ahead = row_of(job.y, sample, token + 1)
-                    pivot, mean, inverse = np.float32(0), 0.0, 0.0
-                    for attempt in range(_PASSES):
-                        if attempt:
-                            pivot = _move_pivot(pivot + mean, x, hidden, kind, spare)
-                        sums = squares = pulls = moments = take(zeros(), _LOW)
-                        for c in range(0, hidden, WIDTH):
-                            _fetch(x_ahead, c, size)
-                            d = load(x + c * size, form, WIDTH) - pivot
-                            gain = own(gains, c)
-                            if varies:
-                                gain = gain * (read(scale, c, scale_kind, split) + 1.0)
-                            pull = load(grad + c * size, form, WIDTH) * gain
-                            sums, squares = _add(sums, d), _add_products(squares, d, d)
-                            pulls, moments = _add(pulls, pull), _add_products(moments, pull, d)
-                        mean, inverse, accurate = _statistics(sums, squares, hidden, job.eps)
-                        if accurate:
-                            break
-                    factor, offset = np.float32(inverse), np.float32(-mean * inverse)
-                    # dx = inverse·(pull - mean(pull) - x̂·mean(pull·x̂))
-                    mean_pull = np.float64(total(pulls)) / hidden
-                    along = inverse * (np.float64(total(moments)) / hidden - mean * mean_pull)
-                    slope, level = np.float32(-along * inverse), np.float32(-mean_pull * inverse)
-                    dx = target(job.dx, sample, token, hidden, dx_copy)
-                    dscale = target(job.dscale, sample, token, hidden, dscale_copy)
-                    for c in range(0, hidden, WIDTH):
-                        _fetch(grad_ahead, c, size)
-                        v = fma(load(x + c * size, form, WIDTH) - pivot, factor, offset)
-                        g = load(grad + c * size, form, WIDTH)
-                        if summing:
-                            keep(plain, c, own(plain, c) + g)
-                        if varies:
-                            out = fma(v, own(weight, c), own(bias, c))
-                            write(dscale, c, dscale_kind, split, g * out)
-                            g = g * (read(scale, c, scale_kind, split) + 1.0)
-                            if summing:
-                                keep(scaled, c, own(scaled, c) + g)
-                        if summing:
-                            keep(weighted, c, fma(g, v, own(weighted, c)))
-                        pull = g * own(gains, c)
-                        store(dx + c * size, form, fma(pull, factor, fma(v, slope, level)))
-                    deliver(job.dx, sample, token, hidden, dx)
-                    if varies:
-                        deliver(job.dscale, sample, token, hidden, dscale)
+                sample, first = unit // job.blocks, unit % job.blocks * job.block
+                row = Row(sample, 0, hidden, stack, split)
+                widen(job.gate, row, 1.0)
+                scale = widen(job.scale, row, 0.0)
+                for c in range(0, hidden, WIDTH):
+                    write_wide(gains, c, (read_wide(scale, c) + 1.0) * read_wide(weight, c))
+                    for result in summed:
+                        write_wide(stack + result.buffer, c, zeros())
+                for token in range(first, min(first + job.block, job.tokens)):
+                    row = Row(sample, token, hidden, stack, split)
+                    if job.normalizes:
+                        _norm_backward(job, row, fmt, gains, wide_dx)
+                        dx, dx_fmt = wide_dx, WIDENED
+                    else:
+                        dx, dx_fmt = source(job.grad_residual, row), fmt
+                    if job.dbranch.address or job.dgate.address:
+                        _gate_backward(job, row, dx, dx_fmt, split)
+                for c in range(0, 0 if job.scale.per_token else hidden, WIDTH):
+                    plain, product = read_wide(dshift, c), read_wide(dscale, c)
+                    gain = read_wide(scale, c) + 1.0
+                    write_wide(stack + job.dweight.buffer, c, product * gain)
+                    write_wide(stack + job.dbias.buffer, c, plain * gain)
+                    product = product * read_wide(weight, c)
+                    write_wide(dscale, c, fma(plain, read_wide(bias, c), product))
+                for result in summed:
+                    if result.partial:
+                        copy(_partial(job, result, unit), stack + result.buffer, job.row_bytes)
 
-    return compile_kernel(norm_grads, (kind, varies))
+    return compile_kernel(norm_backward, fmt)
+
+
+@helper
+def _partial(job: Any, result: Any, unit: int) -> int:
+    return job.partials + (unit * job.partial_rows + result.partial - 1) * job.row_bytes
 
 
 @functools.cache
-def finish_kernel() -> Any:
-    """Adds up the blocks' sums, in order, into the other gradients. A unit is one vector."""
+def sum_kernel() -> Kernel:
+    """Adds up the blocks' partial sums, in order. A unit is one vector of channels."""
 
     def norm_sums(address: Any) -> None:
         job = numba.carray(address, 1, _JOB)[0]
-        spare, split = scratch(_SPARE_BYTES), job.x[1] == BFLOAT16
-        slot_bytes = 4 * _padded(job.hidden)
+        spare, split = stack_space(4 * WIDTH), job.x.format == BFLOAT16
         while True:
             start, stop = claim(address, job)
             if start == stop:
                 return
-            for c in range(start * WIDTH, stop * WIDTH, WIDTH):
-                count = min(WIDTH, job.hidden - c)
-                prepare(job.weight, 0, c, count, 1.0, split, spare)
-                weight = own(spare, 0)
-                prepare(job.bias, 0, c, count, 0.0, split, spare)
-                bias = own(spare, 0)
-                dweight = dbias = zeros()
-                for sample in range(job.batch):
-                    plain = weighted = scaled = zeros()
-                    for block in range(job.blocks):
-                        at = job.sums + (sample * job.blocks + block) * job.slots * slot_bytes
-                        plain, weighted = plain + own(at, c), weighted + own(at + slot_bytes, c)
-                        if job.scale_varies:
-                            scaled = scaled + own(at + 2 * slot_bytes, c)
-                    keep(spare, 0, plain)
-                    put(job.dshift, sample, c, count, split, spare)
-                    if not job.scale_varies:
-                        keep(spare, 0, fma(weighted, weight, plain * bias))
-                        put(job.dscale, sample, c, count, split, spare)
-                        prepare(job.scale, sample, c, count, 0.0, split, spare)
-                        gain = own(spare, 0) + 1.0
-                        weighted, scaled = weighted * gain, plain * gain
-                    dweight, dbias = dweight + weighted, dbias + scaled
-                keep(spare, 0, dweight)
-                put(job.dweight, 0, c, count, split, spare)
-                keep(spare, 0, dbias)
-                put(job.dbias, 0, c, count, split, spare)
+            for result in (job.dgate, job.dweight, job.dbias, job.dscale, job.dshift):
+                rows, size = job.batch if result.sample_stride else 1, size_of(result.format)
+                blocks = job.batch * job.blocks // rows
+                for row in range(rows if result.partial else 0):
+                    at = result.address + row * result.sample_stride
+                    for c in range(start * WIDTH, stop * WIDTH, WIDTH):
+                        sums = zeros()
+                        for unit in range(row * blocks, (row + 1) * blocks):
+                            sums = sums + read_wide(_partial(job, result, unit), c)
+                        write(spare, 0, result.format, split, sums)
+                        copy(at + c * size, spare, min(WIDTH, job.hidden - c) * size)
 
     return compile_kernel(norm_sums, None)

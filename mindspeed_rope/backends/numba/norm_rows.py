@@ -1,13 +1,12 @@
-"""Rows of any float format and strides, as vectors for the AdaLayerNorm kernels.
+"""Rows of any float format and strides, as vectors for the norm kernels.
 
-An operand is five integers: its address, which is 0 if it is absent, its kind, and its steps in
-bytes from sample to sample, token to token and channel to channel. Where x is bfloat16, `split` is
-set and every vector has the lane order of `simd.SPLIT`.
+Where x is bfloat16, `split` is set and every vector has the lane order of `formats.SPLIT`.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import ctypes
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -15,17 +14,16 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .addresses import copy
+from .addresses import copy, prefetch
 from .formats import SPLIT, load, store
 from .launcher import helper
-from .simd import constant, shuffle, static, take, where
+from .simd import I8, I64, constant, shuffle, static, take, where
 
 WIDTH = 32
 """Channels in a vector: enough registers that a running sum never waits for its last addition."""
 
-FLOAT32, FLOAT16, BFLOAT16 = range(3)
-PREPARED = 3
-"""The kind of a kernel's own rows: float32, already in lane order."""
+FLOAT32, FLOAT16, BFLOAT16, WIDENED = range(4)
+"""Formats. The last is that of a kernel's own rows: float32, already in lane order."""
 
 _ZEROS = (0,) * WIDTH
 _EVENS_FIRST = (*range(0, WIDTH, 2), *range(1, WIDTH, 2))
@@ -33,6 +31,39 @@ _IN_ORDER = tuple(_EVENS_FIRST.index(channel) for channel in range(WIDTH))
 
 # Once a row, a call costs nothing, and inlining it everywhere would triple the time to compile.
 _routine = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+
+
+class Operand(ctypes.Structure):
+    """An input or a result, seen as [B,S,H]. Its address is 0 if it is absent.
+
+    Strides are in bytes. `buffer` is the offset of its own fp32 row in each thread's stack space.
+    `partial`, for a gradient that is summed over tokens, is 1 + its row in a block's partial sums.
+    """
+
+    _names = "address format sample_stride token_stride channel_stride per_token buffer partial"
+    _fields_ = [(name, ctypes.c_int64) for name in _names.split()]
+
+
+class Row(NamedTuple):
+    """The token that a thread is working on."""
+
+    sample: int
+    token: int
+    hidden: int
+    stack: int
+    split: bool
+
+
+@intrinsic
+def stack_space(_: Any, size: Any) -> Any:
+    """The address of `size` bytes, aligned to a cache line, that last until the caller returns."""
+
+    def generate(builder: Any, count: Any) -> Any:
+        block = builder.alloca(I8, count)
+        block.align = 64
+        return builder.ptrtoint(block, I64)
+
+    return static(generate, types.int64, types.int64)
 
 
 @intrinsic
@@ -54,112 +85,111 @@ def zeros() -> Any:
 
 
 @helper
-def size_of(kind: int) -> int:
-    return 2 if kind in (FLOAT16, BFLOAT16) else 4
+def size_of(fmt: int) -> int:
+    return 2 if fmt in (FLOAT16, BFLOAT16) else 4
 
 
 @helper
-def row_of(operand: Any, sample: int, token: int) -> int:
-    return operand[0] + sample * operand[2] + token * operand[3]
-
-
-@helper
-def read(row: int, channel: int, kind: int, split: bool) -> Any:
-    if kind == PREPARED:
-        return load(row + 4 * channel, "float32", WIDTH)
-    if kind == BFLOAT16:
-        at = row + 2 * channel
+def read(at: int, channel: int, fmt: int, split: bool) -> Any:
+    if fmt == WIDENED:
+        return load(at + 4 * channel, "float32", WIDTH)
+    if fmt == BFLOAT16:
+        at += 2 * channel
         return load(at, SPLIT, WIDTH) if split else load(at, "bfloat16", WIDTH)
-    if kind == FLOAT16:
-        values = load(row + 2 * channel, "float16", WIDTH)
+    if fmt == FLOAT16:
+        values = load(at + 2 * channel, "float16", WIDTH)
     else:
-        values = load(row + 4 * channel, "float32", WIDTH)
+        values = load(at + 4 * channel, "float32", WIDTH)
     # Only the plain NaN is sure to survive SPLIT's rounding.
     return take(where(values == values, values, np.nan), _EVENS_FIRST) if split else values
 
 
 @helper
-def write(row: int, channel: int, kind: int, split: bool, values: Any) -> None:
-    if kind == PREPARED:
-        store(row + 4 * channel, "float32", values)
-    elif kind == BFLOAT16 and split:
-        store(row + 2 * channel, SPLIT, values)
-    elif kind == BFLOAT16:
-        store(row + 2 * channel, "bfloat16", values)
-    elif kind == FLOAT16:
-        store(row + 2 * channel, "float16", take(values, _IN_ORDER) if split else values)
+def write(at: int, channel: int, fmt: int, split: bool, values: Any) -> None:
+    if fmt == BFLOAT16 and split:
+        store(at + 2 * channel, SPLIT, values)
+    elif fmt == BFLOAT16:
+        store(at + 2 * channel, "bfloat16", values)
+    elif fmt == FLOAT16:
+        store(at + 2 * channel, "float16", take(values, _IN_ORDER) if split else values)
     else:
-        store(row + 4 * channel, "float32", take(values, _IN_ORDER) if split else values)
+        store(at + 4 * channel, "float32", take(values, _IN_ORDER) if split else values)
 
 
 @helper
-def own(row: int, channel: int) -> Any:
-    """`read` for a prepared row."""
-    return load(row + 4 * channel, "float32", WIDTH)
+def read_wide(at: int, channel: int) -> Any:
+    return load(at + 4 * channel, "float32", WIDTH)
 
 
 @helper
-def keep(row: int, channel: int, values: Any) -> None:
-    """`write` for a prepared row."""
-    store(row + 4 * channel, "float32", values)
+def write_wide(at: int, channel: int, values: Any) -> None:
+    store(at + 4 * channel, "float32", values)
+
+
+@helper
+def address_of(operand: Any, row: Row) -> int:
+    return operand.address + row.sample * operand.sample_stride + row.token * operand.token_stride
+
+
+@helper
+def next_row(operand: Any, row: Row) -> int:
+    return address_of(operand, row) + operand.token_stride
+
+
+@helper
+def fetch(at: int, channel: int, size: int) -> None:
+    """Prefetch a vector of a row, unless its operand is absent."""
+    if at:
+        prefetch(at + channel * size)
+        if size == 4:
+            prefetch(at + channel * size + 64)
 
 
 @_routine
-def dense(row: int, kind: int, step: int, count: int, buffer: int) -> int:
-    """The address of a row of whole vectors: `row`, or its copy in `buffer` followed by zeros."""
-    size = size_of(kind)
-    if step == size:
-        if count % WIDTH == 0:
-            return row
-        copy(buffer, row, count * size)
-    elif size == 2:
-        for channel in range(count):
-            copy(buffer + 2 * channel, row + channel * step, 2)
+def source(operand: Any, row: Row) -> int:
+    """Where to read whole vectors: the operand's row, or a copy in its buffer followed by zeros."""
+    at, size, buffer = address_of(operand, row), size_of(operand.format), row.stack + operand.buffer
+    if not at or (operand.channel_stride == size and row.hidden % WIDTH == 0):
+        return at
+    if operand.channel_stride == size:
+        copy(buffer, at, row.hidden * size)
     else:
-        for channel in range(count):
-            copy(buffer + 4 * channel, row + channel * step, 4)
-    store(buffer + count * size, "float32", zeros())
+        for channel in range(row.hidden):
+            copy(buffer + size * channel, at + channel * operand.channel_stride, 2)
+            if size == 4:
+                copy(buffer + 4 * channel + 2, at + channel * operand.channel_stride + 2, 2)
+    write_wide(buffer + row.hidden * size, 0, zeros())
+    return buffer
+
+
+@_routine
+def widen(operand: Any, row: Row, absent: float) -> int:
+    """Fill the operand's buffer with its row as WIDENED, or with `absent`. Returns the buffer."""
+    at, buffer, fmt = source(operand, row), row.stack + operand.buffer, operand.format
+    # From the end, because the row may be the start of the buffer itself.
+    for c in range((row.hidden - 1) // WIDTH * WIDTH, -1, -WIDTH):
+        write_wide(buffer, c, read(at, c, fmt, row.split) if at else zeros() + absent)
     return buffer
 
 
 @helper
-def dense_row(operand: Any, sample: int, token: int, count: int, buffer: int) -> int:
-    return dense(row_of(operand, sample, token), operand[1], operand[4], count, buffer)
+def modulation(operand: Any, row: Row) -> tuple[int, int]:
+    """The address and format of a token's own row, or of its sample's, which `widen` has left."""
+    if operand.per_token:
+        return source(operand, row), operand.format
+    return row.stack + operand.buffer, WIDENED
 
 
 @helper
-def target(result: Any, sample: int, token: int, count: int, buffer: int) -> int:
-    """Where to write whole vectors: a result's row, or `buffer` if it is ragged or unwanted."""
-    return buffer if count % WIDTH or not result[0] else row_of(result, sample, token)
-
-
-@helper
-def deliver(result: Any, sample: int, token: int, count: int, written: int) -> None:
-    """Finish a row that was `written` to its `target`."""
-    if count % WIDTH and result[0]:
-        copy(row_of(result, sample, token), written, count * size_of(result[1]))
+def target(result: Any, row: Row) -> int:
+    """Where to write whole vectors: a result's row, or its buffer if it is ragged or unwanted."""
+    direct = result.address != 0 and row.hidden % WIDTH == 0
+    return address_of(result, row) if direct else row.stack + result.buffer
 
 
 @_routine
-def prepare(
-    operand: Any, sample: int, first: int, count: int, absent: float, split: bool, buffer: int
-) -> None:
-    """Widen `count` channels of a sample's row into `buffer`, which has a vector to spare."""
-    if not operand[0]:
-        for channel in range(0, count, WIDTH):
-            keep(buffer, channel, zeros() + absent)
-        return
-    kind, step = operand[1], operand[4]
-    row = dense(row_of(operand, sample, 0) + first * step, kind, step, count, buffer)
-    # From the end, because the row may be the start of `buffer` itself.
-    for channel in range((count - 1) // WIDTH * WIDTH, -1, -WIDTH):
-        keep(buffer, channel, read(row, channel, kind, split))
-
-
-@_routine
-def put(operand: Any, sample: int, first: int, count: int, split: bool, source: int) -> None:
-    """Narrow the first `count` channels of the vector at `source` into a wanted result."""
-    if operand[0]:
-        size = size_of(operand[1])
-        write(source, 0, operand[1], split, own(source, 0))
-        copy(row_of(operand, sample, 0) + first * size, source, count * size)
+def finish(result: Any, row: Row) -> None:
+    """Complete a row that was written to its `target`."""
+    if result.address and row.hidden % WIDTH:
+        size = row.hidden * size_of(result.format)
+        copy(address_of(result, row), row.stack + result.buffer, size)

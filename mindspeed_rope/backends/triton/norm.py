@@ -1,22 +1,19 @@
-"""Turn an AdaLayerNorm call into launches of the Triton kernels."""
+"""Turn a call of the norm family into launches of the Triton kernels."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
 
-from ..norm_call import Norm
+from ...ops.norm.spec import BACKWARD_INPUTS, INPUTS, Call, Spec, check_kernel_limits
+from ...runtime.operation import Declined, Output, Tensors
 from . import norm_kernels
-from .launcher import DTYPES, Launch, decline_device
-from .tiles import Layout, layout
+from .launcher import Launch, check_supported, multiprocessors
 
-MAX_HIDDEN = 16384
 MAX_TOKENS = 2**31 - 1
 """Over all samples: the limit of a launch's grid."""
 
@@ -31,122 +28,106 @@ _STAGED_BYTES = 60 << 10
 _SUMMED_CHANNELS = 32
 
 
-class Form(NamedTuple):
+class Config(NamedTuple):
     """All that a kernel is compiled for, besides dtypes."""
 
+    normalizes: bool
+    centers: bool
     hidden: int
     width: int
     chunks: int
-    units: tuple[int, ...]
-    """For x, weight, bias, scale, shift and grad: what the steps between rows are counted in.
+    stride_units: tuple[int, ...]
+    """For each input, what its sample and token strides are counted in.
 
-    It is 0 where channels are not adjacent, and the steps are then in elements.
+    It is 0 where channels are not adjacent, and the strides are then in elements.
     """
-    varies: bool
-    """The scale has a row per token."""
+    scale_per_token: bool = False
+    grad_outputs: tuple[int, ...] = ()
+    """For each input, the output that gets its gradient token by token, or -1."""
+    summed: tuple[int, ...] = ()
+    """The inputs whose gradients are sums over tokens. Each has a row of a block's partial sums."""
 
     @property
     def warps(self) -> int:
         return max(self.width // (32 * _PER_THREAD), 1)
 
 
-def decline_norm(norm: Norm) -> str | None:
-    for tensor in norm[:5]:
-        if tensor is not None and tensor.dtype not in DTYPES:
-            return f"it has no {tensor.dtype} kernel"
-    batch, tokens, hidden = norm.x.shape
-    if hidden > MAX_HIDDEN or batch * tokens > MAX_TOKENS:
-        return f"its limits are a hidden size of {MAX_HIDDEN} and {MAX_TOKENS} tokens in all"
-    return decline_device(norm.x)
+def plan_norm(spec: Spec) -> Callable[[Call], Any]:
+    check_kernel_limits(spec)
+    check_supported(spec.device)
+    return _bind_backward if {"grad_residual", "grad_y"} & {*spec.present} else _bind_forward
 
 
-def normalize(norm: Norm) -> Tensor:
-    y = torch.empty_like(norm.x, memory_format=torch.contiguous_format)
-    _plan(norm.eps, *_layouts(norm[:5]))(*norm[:5], y)
-    return y
+plan_norm_backward = plan_norm
 
 
-def norm_grads(norm: Norm, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    x, weight, bias, scale = norm[:4]
-    layouts = _layouts((*norm[:5], grad))
-    by_rows, by_sums, shape = _plan_grads(x.device, tuple(wanted), norm.eps, *layouts)
-    grads = dx, dweight, dbias, dscale, dshift = norm.empty_grads(wanted)
-    per_token, per_sample = (dscale, None) if scale.shape[1] > 1 else (None, dscale)
-    summed = dweight, dbias, per_sample, dshift
-    summing = any(result is not None for result in summed)
-    sums = x.new_empty(shape, dtype=torch.float32) if summing else None
-    by_rows(x, weight, bias, scale, grad, dx, per_token, sums)
-    if summing:
-        by_sums(sums, weight, bias, scale, *summed)
-    return grads
-
-
-def _layouts(tensors: Sequence[Tensor | None]) -> list[Layout | None]:
-    return [None if tensor is None else layout(tensor) for tensor in tensors]
-
-
-@functools.lru_cache(maxsize=256)
-def _plan(eps: float, x: Layout, *others: Layout | None) -> Launch:
-    form, steps = _form(x, *others)
-    (batch, tokens, _), kernel = x[0], norm_kernels.normalize
-    numbers = float(eps), tokens, steps
+def _bind_forward(call: Call) -> Launch:
+    config, strides = _configure(call, INPUTS)
+    kernel, programs = norm_kernels.norm_forward, call.batch * call.tokens
+    numbers = strides, call.eps, call.tokens
     return Launch(
-        kernel, batch * tokens, numbers, (form._replace(varies=False),), num_warps=form.warps
+        kernel, call.device, programs, call.outputs, numbers, (config,), num_warps=config.warps
     )
 
 
-@functools.lru_cache(maxsize=256)
-def _plan_grads(
-    device: torch.device, wanted: tuple[bool, ...], eps: float, x: Layout, *others: Layout | None
-) -> tuple[Launch, Launch, tuple[int, ...]]:
-    """Both launches, and the shape of the partial sums. `wanted` decides which tensors are None."""
-    form, steps = _form(x, *others)
-    batch, tokens, hidden = x[0]
+def _bind_backward(call: Call) -> Callable[..., Tensors]:
+    config, strides = _configure(call, BACKWARD_INPUTS)
+    spec, batch, summed = call.spec, call.batch, call.summed()
+    direct = [name for name in call.results if name not in summed]
+    config = config._replace(
+        scale_per_token="scale" in spec.per_token,
+        grad_outputs=tuple(direct.index(f"d{n}") if f"d{n}" in direct else -1 for n in INPUTS),
+        summed=tuple(INPUTS.index(name[1:]) for name in summed),
+    )
     # One wave of programs: each further one would add rows of partial sums.
-    wave = _multiprocessors(device) * max(_WARPS_PER_MULTIPROCESSOR // form.warps, 1)
-    block = max(triton.cdiv(tokens, max(wave // batch, 1)), _LEAST_BLOCK)
-    blocks = triton.cdiv(tokens, block)
-    scale_size = others[2][2].itemsize if form.varies and others[2] else 0
-    row_bytes = form.width * form.chunks * (2 * x[2].itemsize + scale_size)
+    wave = multiprocessors(call.device) * max(_WARPS_PER_MULTIPROCESSOR // config.warps, 1)
+    block = max(triton.cdiv(call.tokens, max(wave // batch, 1)), _LEAST_BLOCK)
+    blocks = triton.cdiv(call.tokens, block)
+    staged = {"x", "branch", "gate", "grad_residual", "grad_y", *spec.per_token} - {"shift"}
+    channel_bytes = sum(call.inputs[name].dtype.itemsize for name in staged & {*call.inputs})
+    stages = 1 + min(_STAGED_BYTES // (config.width * config.chunks * channel_bytes), 2)
+    outputs = [call.results[name] for name in direct]
+    outputs += [Output((batch * blocks, len(summed), spec.hidden), torch.float32)] * bool(summed)
     by_rows = Launch(
-        norm_kernels.norm_grads,
+        norm_kernels.norm_backward,
+        call.device,
         batch * blocks,
-        (float(eps), (tokens, block, blocks), steps),
-        (form, 1 + min(_STAGED_BYTES // row_bytes, 2)),
-        num_warps=form.warps,
+        outputs,
+        (strides, call.eps, (call.tokens, block, blocks)),
+        (config, stages),
+        num_warps=config.warps,
     )
+    if not summed:
+        return by_rows
     by_sums = Launch(
         norm_kernels.norm_sums,
-        triton.cdiv(hidden, _SUMMED_CHANNELS),
-        (batch, blocks, steps),
-        (form, *((1, 64) if blocks > 32 else (16, 4)), _SUMMED_CHANNELS),
-        num_warps=4,
+        call.device,
+        triton.cdiv(spec.hidden, _SUMMED_CHANNELS) * len(summed),
+        [call.results[name] for name in summed],
+        (batch, blocks),
+        (config, *((1, 64) if blocks > 32 else (16, 4)), _SUMMED_CHANNELS),
     )
-    return by_rows, by_sums, (batch * blocks, 2 + form.varies, hidden)
+    order = [(direct + summed).index(name) for name in call.results]
+
+    def launch(*inputs: Any) -> Tensors:
+        *grads, partials = by_rows(*inputs)
+        grads += by_sums(partials)
+        return tuple([grads[index] for index in order])
+
+    return launch
 
 
-def _multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":  # The interpreter
-        return 8
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _form(x: Layout, *others: Layout | None) -> tuple[Form, tuple[tuple[int, ...], ...]]:
-    """The constants, and each operand's steps between samples, tokens and channels."""
-    hidden, scale = x[0][2], others[2]
+def _configure(call: Call, names: tuple[str, ...]) -> tuple[Config, tuple[tuple[int, ...], ...]]:
+    """The constants, and each input's strides in its unit."""
+    if call.batch * call.tokens > MAX_TOKENS:
+        raise Declined(f"its limit is {MAX_TOKENS} tokens in all")
+    hidden, kind, units, strides = call.spec.hidden, call.spec.kind, [], []
     width = triton.next_power_of_2(triton.cdiv(hidden, _MOST_CHUNKS))
     width = max(width, min(triton.next_power_of_2(hidden), 32 * _PER_THREAD))
-    units, steps = zip(*map(_steps, (x, *others)), strict=True)
-    varies = scale is not None and scale[0][1] > 1
-    return Form(hidden, width, triton.cdiv(hidden, width), units, varies), steps
-
-
-def _steps(operand: Layout | None) -> tuple[int, tuple[int, ...]]:
-    if operand is None:
-        return 0, (0, 0, 0)
-    strides = (0, 0, *(step if n > 1 else 0 for n, step in zip(*operand[:2], strict=True)))
-    sample, token, channel = strides[-3:]
-    if channel != 1:
-        return 0, (sample, token, channel)
-    unit = math.gcd(_PER_THREAD, sample, token)
-    return unit, (sample // unit, token // unit, 1)
+    for sample, token, channel in map(call.strides, names):
+        unit = math.gcd(_PER_THREAD, sample, token) if channel == 1 else 0
+        units.append(unit)
+        strides.append((sample // (unit or 1), token // (unit or 1), channel))
+    chunks = triton.cdiv(hidden, width)
+    config = Config(kind != "none", kind == "layer", hidden, width, chunks, tuple(units))
+    return config, tuple(strides)

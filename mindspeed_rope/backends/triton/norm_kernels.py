@@ -1,75 +1,86 @@
-"""The Triton kernels of AdaLayerNorm.
+"""The norm family's Triton kernels. `CONFIG` is a `norm.Config`.
 
 A row stays in registers as a few equal chunks, since one power of two would leave up to half of
-them idle. The mean is taken twice, the second time of what the first left over, so that its
-rounding to fp32 costs no accuracy. `FORM` is a `norm.Form`; `steps` follows its `units`.
+them idle. LayerNorm's mean is taken twice, the second time of what the first left over, so that its
+rounding to fp32 costs no accuracy. A `place` is (inputs, strides, sample, token).
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .launcher import narrow
+from .launcher import narrow, widen
 
-_X, _WEIGHT, _BIAS, _SCALE, _SHIFT, _GRAD = (constexpr(operand) for operand in range(6))
+X, BRANCH, GATE, WEIGHT, BIAS, SCALE, SHIFT, GRAD_RESIDUAL, GRAD_Y = map(constexpr, range(9))
 
 
 @triton.jit
-def _load(
-    pointer: tensor,
-    WHICH: constexpr,
-    steps: tl.tuple,
-    place: tl.tuple,
-    channel: tensor,
-    FORM: constexpr,
-) -> tensor:
-    """Channels of the row at `place`, a sample and a token, as fp32 and 0 beyond the last."""
-    if pointer is None:
-        values = tl.full(channel.shape, 1.0 if WHICH == _WEIGHT else 0.0, tl.float32)
+def _channels(CHUNK: constexpr, CONFIG: constexpr) -> tensor:
+    return CHUNK * CONFIG.width + tl.arange(0, CONFIG.width)
+
+
+@triton.jit
+def _full(WIDTH: constexpr, VALUE: constexpr) -> tensor:
+    """Triton 3.6 takes no attribute of a constant inside a shape."""
+    return tl.full((WIDTH,), VALUE, tl.float32)
+
+
+@triton.jit
+def _load(place: tl.tuple, INPUT: constexpr, CHUNK: constexpr, CONFIG: constexpr) -> tensor:
+    """A chunk of an input's row as fp32, with 0 beyond the last channel."""
+    inputs, strides, sample, token = place
+    if inputs[INPUT] is None:
+        values = _full(CONFIG.width, 1.0 if INPUT == GATE or INPUT == WEIGHT else 0.0)  # noqa: SIM109
     else:
-        step = steps[WHICH]
-        offset = place[0] * step[0] + place[1] * step[1]
-        if FORM.units[WHICH]:  # Multiplying last shows the compiler how far a row is aligned.
-            pointers = pointer + offset * FORM.units[WHICH] + channel
+        sample_stride, token_stride, channel_stride = strides[INPUT]
+        channels, offset = _channels(CHUNK, CONFIG), sample * sample_stride + token * token_stride
+        if CONFIG.stride_units[INPUT]:  # Multiplying last shows how far a row is aligned.
+            pointers = inputs[INPUT] + offset * CONFIG.stride_units[INPUT] + channels
         else:
-            pointers = pointer + offset + channel.to(tl.int64) * step[2]
-        values = tl.load(pointers, channel < FORM.hidden, 0.0).to(tl.float32)
+            pointers = inputs[INPUT] + offset + channels.to(tl.int64) * channel_stride
+        values = widen(tl.load(pointers, channels < CONFIG.hidden, 0.0))
     return values
 
 
 @triton.jit
-def _store(pointer: tensor, row: tensor, channel: tensor, values: tensor, FORM: constexpr) -> None:
-    if pointer is not None:
-        values = narrow(values, pointer.dtype.element_ty)
-        tl.store(pointer + row * FORM.hidden + channel, values, channel < FORM.hidden)
+def _store(
+    pointer: tensor, row: tensor, CHUNK: constexpr, values: tensor, CONFIG: constexpr
+) -> None:
+    channels, values = _channels(CHUNK, CONFIG), narrow(values, pointer.dtype.element_ty)
+    tl.store(pointer + row * CONFIG.hidden + channels, values, channels < CONFIG.hidden)
 
 
 @triton.jit
-def _chunk(INDEX: constexpr, FORM: constexpr) -> tensor:
-    return INDEX * FORM.width + tl.arange(0, FORM.width)
+def _residual(place: tl.tuple, CONFIG: constexpr) -> tl.tuple:
+    """The chunks of x, or of `x + gate * branch` rounded to x's dtype."""
+    CHUNKS: constexpr = CONFIG.chunks
+    inputs, chunks = place[0], ()  # type: tl.tuple, tl.tuple
+    for i in tl.static_range(CHUNKS):
+        values = _load(place, X, i, CONFIG)
+        if inputs[BRANCH] is not None:
+            values += _load(place, GATE, i, CONFIG) * _load(place, BRANCH, i, CONFIG)
+            values = widen(narrow(values, inputs[X].dtype.element_ty))
+        chunks += (values,)
+    return chunks
 
 
 @triton.jit
-def _zeros(WIDTH: constexpr) -> tensor:
-    """Triton 3.6 takes no attribute of a constant inside a shape."""
-    return tl.zeros((WIDTH,), tl.float32)
-
-
-@triton.jit
-def _centered(x: tensor, steps: tl.tuple, place: tl.tuple, FORM: constexpr) -> tl.tuple:
-    """A row's chunks less its rounded mean, and their sums and sums of squares by lane."""
-    CHUNKS: constexpr = FORM.chunks
-    chunks, centered = (), ()  # type: tl.tuple, tl.tuple
-    total = _zeros(FORM.width)
+def _centered(chunks: tl.tuple, CONFIG: constexpr) -> tl.tuple:
+    """The chunks, for LayerNorm less their rounded mean, and their sums and squares by lane."""
+    CHUNKS: constexpr = CONFIG.chunks
+    total, centered = _full(CONFIG.width, 0.0), ()  # type: tensor, tl.tuple
     sums, squares = total, total
+    if CONFIG.centers:
+        for i in tl.static_range(CHUNKS):
+            total += chunks[i]
+        pivot = tl.sum(total, 0) * (1.0 / CONFIG.hidden)
     for i in tl.static_range(CHUNKS):
-        chunks += (_load(x, _X, steps, place, _chunk(i, FORM), FORM),)
-        total += chunks[i]
-    pivot = tl.sum(total, 0) * (1.0 / FORM.hidden)
-    for i in tl.static_range(CHUNKS):
-        centered += (tl.where(_chunk(i, FORM) < FORM.hidden, chunks[i] - pivot, 0.0),)
-        sums += centered[i]
-        squares += centered[i] * centered[i]
+        values = chunks[i]
+        if CONFIG.centers:
+            values = tl.where(_channels(i, CONFIG) < CONFIG.hidden, values - pivot, 0.0)
+            sums += values
+        centered += (values,)
+        squares += values * values
     return centered, tl.join(sums, squares)
 
 
@@ -81,183 +92,175 @@ def _statistics(means: tensor, eps: tensor) -> tl.tuple:
 
 
 @triton.jit
-def normalize(
-    x: tensor,
-    weight: tensor,
-    bias: tensor,
-    scale: tensor,
-    shift: tensor,
-    y: tensor,
+def norm_forward(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    strides: tl.tuple,
     eps: tensor,
     tokens: tensor,
-    steps: tl.tuple,
-    FORM: constexpr,
+    CONFIG: constexpr,
 ) -> None:
     """A program takes one token."""
-    CHUNKS: constexpr = FORM.chunks
-    row, tokens = tl.program_id(0), tokens.to(tl.int32)
-    place = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)
-    centered, sums = _centered(x, steps, place, FORM)
-    mean, inverse = _statistics(tl.sum(sums, 0) * (1.0 / FORM.hidden), eps)
+    CHUNKS: constexpr = CONFIG.chunks
+    program, tokens = tl.program_id(0), tl.cast(tokens, tl.int32)
+    place = inputs, strides, (program // tokens).to(tl.int64), (program % tokens).to(tl.int64)
+    residual = _residual(place, CONFIG)
     # The compiler moves no load above a store, so every chunk is ready before any is stored.
-    results = ()  # type: tl.tuple
+    if CONFIG.normalizes:
+        centered, sums = _centered(residual, CONFIG)
+        mean, rstd = _statistics(tl.sum(sums, 0) * (1.0 / CONFIG.hidden), eps)
+        y = ()  # type: tl.tuple
+        for i in tl.static_range(CHUNKS):
+            values = (centered[i] - mean) * rstd * _load(place, WEIGHT, i, CONFIG)
+            if inputs[BIAS] is not None:
+                values += _load(place, BIAS, i, CONFIG)
+            y += (values * (1.0 + _load(place, SCALE, i, CONFIG)) + _load(place, SHIFT, i, CONFIG),)
     for i in tl.static_range(CHUNKS):
-        channel = _chunk(i, FORM)
-        value = _affine((centered[i] - mean) * inverse, weight, bias, steps, channel, FORM)
-        gain = 1.0 + _load(scale, _SCALE, steps, place, channel, FORM)
-        results += (value * gain + _load(shift, _SHIFT, steps, place, channel, FORM),)
-    for i in tl.static_range(CHUNKS):
-        _store(y, row.to(tl.int64), _chunk(i, FORM), results[i], FORM)
+        if inputs[BRANCH] is not None:
+            _store(outputs[0], program.to(tl.int64), i, residual[i], CONFIG)
+        if CONFIG.normalizes:
+            _store(outputs[len(outputs) - 1], program.to(tl.int64), i, y[i], CONFIG)
 
 
 @triton.jit
-def _affine(
-    unit: tensor, weight: tensor, bias: tensor, steps: tl.tuple, channel: tensor, FORM: constexpr
-) -> tensor:
-    unit *= _load(weight, _WEIGHT, steps, (0, 0), channel, FORM)
-    if bias is not None:
-        unit += _load(bias, _BIAS, steps, (0, 0), channel, FORM)
-    return unit
-
-
-@triton.jit
-def norm_grads(
-    x: tensor,
-    weight: tensor,
-    bias: tensor,
-    scale: tensor,
-    grad: tensor,
-    dx: tensor,
-    dscale: tensor,
-    sums: tensor,
-    eps: tensor,
-    counts: tl.tuple,
-    steps: tl.tuple,
-    FORM: constexpr,
-    STAGES: constexpr,
+def _store_grad(
+    outputs: tl.tuple, INPUT: constexpr, row: tensor, chunks: tl.tuple, CONFIG: constexpr
 ) -> None:
-    """A program takes a block of one sample's tokens, and leaves its rows of partial `sums`.
-
-    These are Σg and Σg·x̂, or for a scale per token Σg, Σg·(1 + scale)·x̂ and Σg·(1 + scale). Only
-    such a scale has its `dscale` written here.
-    """
-    CHUNKS: constexpr = FORM.chunks
-    program = tl.program_id(0).to(tl.int64)
-    tokens, block, blocks = counts
-    sample, first = program // blocks, program % blocks * block
-    gains, plain = (), ()  # type: tl.tuple, tl.tuple
-    for i in tl.static_range(CHUNKS):
-        gain = _load(weight, _WEIGHT, steps, (0, 0), _chunk(i, FORM), FORM)
-        if not FORM.varies:
-            gain *= 1.0 + _load(scale, _SCALE, steps, (sample, 0), _chunk(i, FORM), FORM)
-        gains += (gain,)
-        plain += (_zeros(FORM.width),)
-    weighted, scaled = plain, plain
-
-    # Few programs fit a multiprocessor, so each fetches its next rows while it works on one.
-    for index in tl.range(tl.minimum(block, tokens - first).to(tl.int32), num_stages=STAGES):
-        token = first + index
-        place, row = (sample, token), sample * tokens + token
-        centered, own_sums = _centered(x, steps, place, FORM)
-        grads, pulls = (), ()  # type: tl.tuple, tl.tuple
-        pull_sums = _zeros(FORM.width)
-        moments = pull_sums
+    """Store a token's row of an input's gradient, if it has such rows and is wanted."""
+    CHUNKS: constexpr = CONFIG.chunks
+    OUTPUT: constexpr = CONFIG.grad_outputs[INPUT]
+    if OUTPUT >= 0:
         for i in tl.static_range(CHUNKS):
-            g = _load(grad, _GRAD, steps, place, _chunk(i, FORM), FORM)
-            grads += (g,)
-            if FORM.varies:
-                g *= 1.0 + _load(scale, _SCALE, steps, place, _chunk(i, FORM), FORM)
-            pulls += (g,)
-            pull_sums += g * gains[i]
-            moments += g * gains[i] * centered[i]
-        # Joined, four sums cross the warps in one exchange.
-        means = tl.sum(tl.join(own_sums, tl.join(pull_sums, moments)), 0) * (1.0 / FORM.hidden)
-        own_means, pull_means = tl.split(means)
-        mean, inverse = _statistics(own_means, eps)
-        mean_pull, moment = tl.split(pull_means)
-        along = inverse * (moment - mean * mean_pull)
-        products = ()  # type: tl.tuple
-        for i in tl.static_range(CHUNKS):
-            channel, unit = _chunk(i, FORM), (centered[i] - mean) * inverse
-            _store(
-                dx, row, channel, (pulls[i] * gains[i] - mean_pull - unit * along) * inverse, FORM
-            )
-            if FORM.varies:
-                value = _affine(unit * gains[i], None, bias, steps, channel, FORM)
-                _store(dscale, row, channel, grads[i] * value, FORM)
-            products += (pulls[i] * unit,)
-        plain, weighted = _added(plain, grads, FORM), _added(weighted, products, FORM)
-        scaled = _added(scaled, pulls, FORM)
-
-    row = program * (2 + FORM.varies)
-    for i in tl.static_range(CHUNKS):
-        _store(sums, row, _chunk(i, FORM), plain[i], FORM)
-        _store(sums, row + 1, _chunk(i, FORM), weighted[i], FORM)
-        if FORM.varies:
-            _store(sums, row + 2, _chunk(i, FORM), scaled[i], FORM)
+            _store(outputs[OUTPUT], row, i, chunks[i], CONFIG)
 
 
 @triton.jit
-def _added(sums: tl.tuple, terms: tl.tuple, FORM: constexpr) -> tl.tuple:
-    CHUNKS: constexpr = FORM.chunks
+def _added(sums: tl.tuple, terms: tl.tuple) -> tl.tuple:
     result = ()  # type: tl.tuple
-    for i in tl.static_range(CHUNKS):
+    for i in tl.static_range(len(sums)):
         result += (sums[i] + terms[i],)
     return result
 
 
 @triton.jit
+def norm_backward(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    strides: tl.tuple,
+    eps: tensor,
+    counts: tl.tuple,
+    CONFIG: constexpr,
+    STAGES: constexpr,
+) -> None:
+    """A program takes a block of one sample's tokens. The last output gets its partial sums.
+
+    The compiler drops every sum and load that no wanted gradient needs.
+    """
+    CHUNKS: constexpr = CONFIG.chunks
+    program = tl.program_id(0).to(tl.int64)
+    tokens, block, blocks = counts
+    sample, first = program // blocks, program % blocks * block
+    start = inputs, strides, sample, first
+    gains, zeros = (), ()  # type: tl.tuple, tl.tuple
+    for i in tl.static_range(CHUNKS):
+        gain = _load(start, WEIGHT, i, CONFIG)
+        if not CONFIG.scale_per_token:
+            gain *= 1.0 + _load(start, SCALE, i, CONFIG)
+        gains += (gain,)
+        zeros += (_full(CONFIG.width, 0.0),)
+    # With a scale per sample, `scaled` is grad_y itself, and 1 + scale comes in after the loop.
+    grad_sums, scaled_sums, product_sums, gate_sums = zeros, zeros, zeros, zeros
+
+    # Few programs fit a multiprocessor, so each fetches its next rows while it works on one.
+    for index in tl.range(tl.minimum(block, tokens - first).to(tl.int32), num_stages=STAGES):
+        place, row = (inputs, strides, sample, first + index), sample * tokens + first + index
+        dx, dbranch, dgate = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+        if CONFIG.normalizes:
+            centered, own_sums = _centered(_residual(place, CONFIG), CONFIG)
+            grads, scaled, products, dscale = (), (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple, tl.tuple
+            sums, moments = zeros[0], zeros[0]
+            for i in tl.static_range(CHUNKS):
+                grad = _load(place, GRAD_Y, i, CONFIG)
+                grads += (grad,)
+                if CONFIG.scale_per_token:
+                    grad *= 1.0 + _load(place, SCALE, i, CONFIG)
+                scaled += (grad,)
+                if CONFIG.centers:
+                    sums += grad * gains[i]
+                moments += grad * gains[i] * centered[i]
+            # Joined, four sums cross the warps in one exchange.
+            means = tl.sum(tl.join(own_sums, tl.join(sums, moments)), 0) * (1.0 / CONFIG.hidden)
+            own_means, grad_means = tl.split(means)
+            mean, rstd = _statistics(own_means, eps)
+            grad_mean, moment = tl.split(grad_means)
+            slope = rstd * (moment - mean * grad_mean)
+        for i in tl.static_range(CHUNKS):
+            values = _load(place, GRAD_RESIDUAL, i, CONFIG)
+            if CONFIG.normalizes:
+                x_hat = (centered[i] - mean) * rstd
+                values += (scaled[i] * gains[i] - grad_mean - x_hat * slope) * rstd
+                products += (scaled[i] * x_hat,)
+                dscale += (grads[i] * (x_hat * gains[i] + _load(place, BIAS, i, CONFIG)),)
+            dx += (values,)
+            dbranch += (values * _load(place, GATE, i, CONFIG),)
+            dgate += (values * _load(place, BRANCH, i, CONFIG),)
+        _store_grad(outputs, X, row, dx, CONFIG)
+        _store_grad(outputs, BRANCH, row, dbranch, CONFIG)
+        _store_grad(outputs, GATE, row, dgate, CONFIG)
+        gate_sums = _added(gate_sums, dgate)
+        if CONFIG.normalizes:
+            _store_grad(outputs, SCALE, row, dscale, CONFIG)
+            grad_sums, scaled_sums = _added(grad_sums, grads), _added(scaled_sums, scaled)
+            product_sums = _added(product_sums, products)
+
+    for i in tl.static_range(CHUNKS):
+        dweight, dbias = product_sums[i], scaled_sums[i]
+        summed_dscale = dweight * _load(start, WEIGHT, i, CONFIG)
+        if inputs[BIAS] is not None:
+            summed_dscale += grad_sums[i] * _load(start, BIAS, i, CONFIG)
+        if not CONFIG.scale_per_token:
+            gain = 1.0 + _load(start, SCALE, i, CONFIG)
+            dweight, dbias = dweight * gain, grad_sums[i] * gain
+        partials = gate_sums[i], dweight, dbias, summed_dscale, grad_sums[i]
+        for j in tl.static_range(len(CONFIG.summed)):
+            partial_row = program * len(CONFIG.summed) + j
+            values = partials[CONFIG.summed[j] - GATE]
+            _store(outputs[len(outputs) - 1], partial_row, i, values, CONFIG)
+
+
+@triton.jit
 def norm_sums(
-    sums: tensor,
-    weight: tensor,
-    bias: tensor,
-    scale: tensor,
-    dweight: tensor,
-    dbias: tensor,
-    dscale: tensor,
-    dshift: tensor,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
     batch: tensor,
     blocks: tensor,
-    steps: tl.tuple,
-    FORM: constexpr,
+    CONFIG: constexpr,
     SAMPLES: constexpr,
     BLOCKS: constexpr,
     CHANNELS: constexpr,
 ) -> None:
-    """A program adds up the partial sums of its channels in a fixed order, with no atomics."""
-    columns = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    weights = tl.zeros((SAMPLES, CHANNELS), tl.float32)
-    biases = weights
+    """A program adds up some channels of one gradient's partial sums, in a fixed order."""
+    COUNT: constexpr = len(outputs)
+    which = tl.program_id(0) % COUNT
+    columns = tl.program_id(0) // COUNT * CHANNELS + tl.arange(0, CHANNELS)
+    total = tl.zeros((SAMPLES, CHANNELS), tl.float32)
     for first in range(0, batch, SAMPLES):
         sample = (first + tl.arange(0, SAMPLES)).to(tl.int64)[:, None]
-        # Rows beyond the batch are masked as channels beyond the last are.
-        live = (sample < batch) & (columns < FORM.hidden)[None, :]
-        plain = tl.zeros((BLOCKS, SAMPLES, CHANNELS), tl.float32)
-        weighted, scaled = plain, plain
+        live = (sample < batch) & (columns < CONFIG.hidden)[None, :]
+        sums = tl.zeros((BLOCKS, SAMPLES, CHANNELS), tl.float32)
         for start in range(0, blocks, BLOCKS):
             block = (start + tl.arange(0, BLOCKS))[:, None, None]
-            row = (sample[None, :, :] * blocks + block) * (2 + FORM.varies)
-            at, mask = (
-                sums + row * FORM.hidden + columns[None, None, :],
-                live[None] & (block < blocks),
-            )
-            plain += tl.load(at, mask, 0.0)
-            weighted += tl.load(at + FORM.hidden, mask, 0.0)
-            if FORM.varies:
-                scaled += tl.load(at + 2 * FORM.hidden, mask, 0.0)
-        of_grad, of_product = tl.sum(plain, 0), tl.sum(weighted, 0)
-        channel = tl.where(live, columns[None, :], FORM.hidden)
-        _store(dshift, sample, channel, of_grad, FORM)
-        if FORM.varies:
-            weights += of_product
-            biases += tl.sum(scaled, 0)
-        else:
-            total = of_product * _load(weight, _WEIGHT, steps, (0, 0), channel, FORM)
-            if bias is not None:
-                total += of_grad * _load(bias, _BIAS, steps, (0, 0), channel, FORM)
-            _store(dscale, sample, channel, total, FORM)
-            gain = 1.0 + _load(scale, _SCALE, steps, (sample, 0), channel, FORM)
-            weights += of_product * gain
-            biases += of_grad * gain
-    _store(dweight, 0, columns, tl.sum(weights, 0), FORM)
-    _store(dbias, 0, columns, tl.sum(biases, 0), FORM)
+            row = (sample[None, :, :] * blocks + block) * COUNT + which
+            pointers = inputs[0] + row * CONFIG.hidden + columns[None, None, :]
+            sums += tl.load(pointers, live[None] & (block < blocks), 0.0)
+        by_sample = tl.sum(sums, 0)
+        total += by_sample
+        for i in tl.static_range(COUNT):
+            if CONFIG.summed[i] != WEIGHT and CONFIG.summed[i] != BIAS:
+                rows = outputs[i] + sample * CONFIG.hidden + columns[None, :]
+                tl.store(rows, narrow(by_sample, rows.dtype.element_ty), live & (which == i))
+    overall = tl.sum(total, 0)
+    for i in tl.static_range(COUNT):
+        if CONFIG.summed[i] == WEIGHT or CONFIG.summed[i] == BIAS:
+            mask = (columns < CONFIG.hidden) & (which == i)
+            tl.store(outputs[i] + columns, narrow(overall, outputs[i].dtype.element_ty), mask)

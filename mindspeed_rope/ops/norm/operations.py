@@ -50,8 +50,9 @@ def _backward(
     else:
         tensors = (*saved, None, *grads) if len(grads) == 1 else (*saved, *grads)
     if needs[_SHIFT] and (shift is None or (shift.ndim == 3 and shift.shape[1] != 1)):
-        found[_SHIFT] = grads[-1] if shift is None else grads[-1].to(shift.dtype)
-        wanted[_SHIFT] = False
+        found[_SHIFT], wanted[_SHIFT] = grads[-1], False
+        if shift is not None:  # The samples share it, and their sum is to be rounded once.
+            found[_SHIFT] = grads[-1].to(torch.promote_types(grads[-1].dtype, shift.dtype))
     ungated = needs[_BRANCH] and saved[_GATE] is None
     if ungated:
         wanted[_X], wanted[_BRANCH] = options.kind != "none", False

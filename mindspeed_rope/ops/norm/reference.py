@@ -32,7 +32,7 @@ def forward(call: Call, *inputs: Tensor | None) -> Tensors:
     residual = _residual(call, x, branch, gate)
     found = {"residual": residual}
     if call.spec.kind != "none":
-        y = _affine(_normalized(call, residual)[0], weight, bias)
+        y = _affine(_normalized(call, _centered(call, residual))[0], weight, bias)
         found["y"] = _affine(y, None if scale is None else 1 + scale, shift)
     return tuple(found[name].to(call.spec.dtype).contiguous() for name in call.results)
 
@@ -41,13 +41,15 @@ def backward(call: Call, *inputs: Tensor | None) -> Tensors:
     x, branch, gate, weight, bias, scale, _, dx, grad_y = _widened(call, inputs)
     terms: dict[str, Any] = {}
     if call.spec.kind != "none":
-        x_hat, rstd = _normalized(call, _residual(call, x, branch, gate))
+        x = _centered(call, _residual(call, x, branch, gate))
+        x_hat, mean, rstd = _normalized(call, x)
         grad_affine = grad_y if scale is None else grad_y * (1 + scale)
         grad_hat = _affine(grad_affine, weight, None)
-        through = grad_hat - x_hat * (grad_hat * x_hat).mean(-1, keepdim=True)
         if call.spec.kind == "layer":
-            through = through - grad_hat.mean(-1, keepdim=True)
-        dx = _affine(through, rstd, dx)
+            arguments = grad_hat, x, x.shape[-1:], mean, rstd, None, None, (True, False, False)
+            dx = _affine(torch.ops.aten.native_layer_norm_backward(*arguments)[0], None, dx)
+        else:
+            dx = _affine(grad_hat - x_hat * (grad_hat * x_hat).mean(-1, keepdim=True), rstd, dx)
         terms = {
             "dweight": lambda: grad_affine * x_hat,
             "dbias": lambda: grad_affine,
@@ -82,11 +84,14 @@ def _residual(call: Call, x: Tensor, branch: Tensor | None, gate: Tensor | None)
     return x if branch is None else _affine(branch, gate, x).to(call.spec.dtype).to(x.dtype)
 
 
-def _normalized(call: Call, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The normalized rows and their inverse standard deviations."""
+def _centered(call: Call, x: Tensor) -> Tensor:
+    """For LayerNorm, x less its rounded mean. The next mean is small, and so is its error."""
+    return x - x.detach().mean(-1, keepdim=True) if call.spec.kind == "layer" else x
+
+
+def _normalized(call: Call, x: Tensor) -> tuple[Any, ...]:
+    """The normalized rows, their means and their inverse standard deviations."""
     if call.spec.kind == "layer":
-        # The second mean is small, and so is its rounding error.
-        x = x - x.detach().mean(-1, keepdim=True)
-        x = x - x.mean(-1, keepdim=True)
+        return torch.native_layer_norm(x, x.shape[-1:], None, None, call.eps)
     rstd = torch.rsqrt((x * x).mean(-1, keepdim=True) + call.eps)
-    return x * rstd, rstd
+    return x * rstd, None, rstd

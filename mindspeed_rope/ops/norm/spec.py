@@ -88,6 +88,11 @@ class Call(NamedTuple):
     def check(self) -> None:
         return None
 
+    def summed(self) -> list[str]:
+        """The results that are sums over tokens."""
+        modulations = [f"d{name}" for name in MODULATIONS if name not in self.spec.per_token]
+        return [name for name in self.results if name in ("dweight", "dbias", *modulations)]
+
     def strides(self, name: str) -> Strides:
         """Of an input or a result, seen as [B,S,H]."""
         if name in self.inputs:
