@@ -41,6 +41,7 @@ class Config(NamedTuple):
 
     It is 0 where channels are not adjacent, and the strides are then in elements.
     """
+    gate_per_token: bool = False
     scale_per_token: bool = False
     grad_outputs: tuple[int, ...] = ()
     """For each input, the output that gets its gradient token by token, or -1."""
@@ -75,6 +76,7 @@ def _bind_backward(call: Call) -> Callable[..., Tensors]:
     spec, batch, summed = call.spec, call.batch, call.summed()
     direct = [name for name in call.results if name not in summed]
     config = config._replace(
+        gate_per_token="gate" in spec.per_token,
         scale_per_token="scale" in spec.per_token,
         grad_outputs=tuple(direct.index(f"d{n}") if f"d{n}" in direct else -1 for n in INPUTS),
         summed=tuple(INPUTS.index(name[1:]) for name in summed),
@@ -83,7 +85,7 @@ def _bind_backward(call: Call) -> Callable[..., Tensors]:
     wave = multiprocessors(call.device) * max(_WARPS_PER_MULTIPROCESSOR // config.warps, 1)
     block = max(triton.cdiv(call.tokens, max(wave // batch, 1)), _LEAST_BLOCK)
     blocks = triton.cdiv(call.tokens, block)
-    staged = {"x", "branch", "gate", "grad_residual", "grad_y", *spec.per_token} - {"shift"}
+    staged = {"x", "branch", "grad_residual", "grad_y", *spec.per_token} - {"shift"}
     channel_bytes = sum(call.inputs[name].dtype.itemsize for name in staged & {*call.inputs})
     stages = 1 + min(_STAGED_BYTES // (config.width * config.chunks * channel_bytes), 2)
     outputs = [call.results[name] for name in direct]

@@ -51,14 +51,23 @@ def _store(
 
 
 @triton.jit
-def _residual(place: tl.tuple, CONFIG: constexpr) -> tl.tuple:
+def _load_row(place: tl.tuple, INPUT: constexpr, CONFIG: constexpr) -> tl.tuple:
+    CHUNKS: constexpr = CONFIG.chunks
+    chunks = ()  # type: tl.tuple
+    for i in tl.static_range(CHUNKS):
+        chunks += (_load(place, INPUT, i, CONFIG),)
+    return chunks
+
+
+@triton.jit
+def _residual(place: tl.tuple, gate: tl.tuple, CONFIG: constexpr) -> tl.tuple:
     """The chunks of x, or of `x + gate * branch` rounded to x's dtype."""
     CHUNKS: constexpr = CONFIG.chunks
     inputs, chunks = place[0], ()  # type: tl.tuple, tl.tuple
     for i in tl.static_range(CHUNKS):
         values = _load(place, X, i, CONFIG)
         if inputs[BRANCH] is not None:
-            values += _load(place, GATE, i, CONFIG) * _load(place, BRANCH, i, CONFIG)
+            values += gate[i] * _load(place, BRANCH, i, CONFIG)
             values = widen(narrow(values, inputs[X].dtype.element_ty))
         chunks += (values,)
     return chunks
@@ -104,7 +113,7 @@ def norm_forward(
     CHUNKS: constexpr = CONFIG.chunks
     program, tokens = tl.program_id(0), tl.cast(tokens, tl.int32)
     place = inputs, strides, (program // tokens).to(tl.int64), (program % tokens).to(tl.int64)
-    residual = _residual(place, CONFIG)
+    residual = _residual(place, _load_row(place, GATE, CONFIG), CONFIG)
     # The compiler moves no load above a store, so every chunk is ready before any is stored.
     if CONFIG.normalizes:
         centered, sums = _centered(residual, CONFIG)
@@ -161,6 +170,7 @@ def norm_backward(
     tokens, block, blocks = counts
     sample, first = program // blocks, program % blocks * block
     start = inputs, strides, sample, first
+    sample_gate = _load_row(start, GATE, CONFIG)
     gains, zeros = (), ()  # type: tl.tuple, tl.tuple
     for i in tl.static_range(CHUNKS):
         gain = _load(start, WEIGHT, i, CONFIG)
@@ -174,9 +184,12 @@ def norm_backward(
     # Few programs fit a multiprocessor, so each fetches its next rows while it works on one.
     for index in tl.range(tl.minimum(block, tokens - first).to(tl.int32), num_stages=STAGES):
         place, row = (inputs, strides, sample, first + index), sample * tokens + first + index
+        gate = sample_gate
+        if CONFIG.gate_per_token:
+            gate = _load_row(place, GATE, CONFIG)
         dx, dbranch, dgate = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
         if CONFIG.normalizes:
-            centered, own_sums = _centered(_residual(place, CONFIG), CONFIG)
+            centered, own_sums = _centered(_residual(place, gate, CONFIG), CONFIG)
             grads, scaled, products, dscale = (), (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple, tl.tuple
             sums, moments = zeros[0], zeros[0]
             for i in tl.static_range(CHUNKS):
@@ -202,7 +215,7 @@ def norm_backward(
                 products += (scaled[i] * x_hat,)
                 dscale += (grads[i] * (x_hat * gains[i] + _load(place, BIAS, i, CONFIG)),)
             dx += (values,)
-            dbranch += (values * _load(place, GATE, i, CONFIG),)
+            dbranch += (values * gate[i],)
             dgate += (values * _load(place, BRANCH, i, CONFIG),)
         _store_grad(outputs, X, row, dx, CONFIG)
         _store_grad(outputs, BRANCH, row, dbranch, CONFIG)

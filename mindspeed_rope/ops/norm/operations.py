@@ -48,7 +48,10 @@ def _backward(
     if options.kind == "none":
         found[_X], wanted[_X], tensors = grads[0], False, (*saved, grads[0], None)
     else:
-        tensors = (*saved, None, *grads) if len(grads) == 1 else (*saved, *grads)
+        x = saved[_X]
+        if x.dtype != grads[0].dtype:  # A saved-tensor hook changed it. Kernels take one dtype.
+            x = x.to(grads[0].dtype)
+        tensors = (x, *saved[1:], grads[0] if len(grads) == 2 else None, grads[-1])
     if needs[_SHIFT] and (shift is None or (shift.ndim == 3 and shift.shape[1] != 1)):
         found[_SHIFT], wanted[_SHIFT] = grads[-1], False
         if shift is not None:  # The samples share it, and their sum is to be rounded once.

@@ -17,6 +17,7 @@ MODELS = {
     "Wan-5B": (3072, {**WAN, "layouts": ("BSH", "BSH")}),
     "Flux residual and norm": (3072, {"affine": "", "layouts": ("BH", "BH", "BH")}),
     "Wan-14B residual and norm": (5120, {"other": torch.float32, "layouts": (None, None, "B1H")}),
+    "gated and modulated": (5120, {**WAN, "layouts": ("BH", "BH", "BH")}),
     "Wan-14B sum and norm": (5120, {**WAN, "layouts": ("B1H", "B1H", None)}),
     "Wan-5B residual and norm": (3072, {**WAN, "layouts": ("BSH", "BSH", "BSH")}),
     "Wan-14B residual": (5120, {**WAN, "layouts": (None, None, "B1H"), "kind": "none"}),
@@ -49,10 +50,9 @@ def test_rows_move_in_16_byte_accesses_with_no_spills_or_atomics(model, gpu):
     hidden, options = MODELS[model]
     launches = _launches((2, 40, hidden), **options)
     forward, backward, *sums = (launch.compile(gpu) for launch in launches)
-    # The backward kernel fetches its rows ahead, through shared memory, if they fit.
+    # The backward kernel fetches its rows ahead, through shared memory.
     ahead = re.findall(r"cp\.async\.c\w\.shared\.global .*\], (\w+)", backward.asm["ptx"])
-    fits = model != "Wan-5B residual and norm"
-    assert {int(size, 0) for size in ahead} == ({16} if fits else set())
+    assert {int(size, 0) for size in ahead} == {16}
     for code in (forward, backward):
         assert {*access_bytes(code, "ld"), *access_bytes(code, "st")} == {16}
     for code in (forward, backward, *sums):

@@ -51,7 +51,7 @@ def inputs(shape, dtype=torch.float32, device="cpu", layouts=("BH", "BH"), affin
 
     weight, bias = (random("H") if letter in affine else None for letter in "wb")
     tensors = [random("BSH", dtype, 1.0), weight, bias, *map(random, layouts[:2])]
-    return tensors + [random("BSH", dtype, 1.0), random(layouts[2])] if layouts[2:] else tensors
+    return [*tensors, random("BSH", dtype, 1.0), random(layouts[2])] if layouts[2:] else tensors
 
 
 def leaves(tensors, wanted=ALL):

@@ -1,11 +1,19 @@
-"""How `layernorm_scale_shift` treats modules, settings and bad input."""
+"""How the norm family treats settings and bad input."""
+
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import LayerNorm
 
-from mindspeed_rope import ParametersInvalid, configure, layernorm_scale_shift
-from mindspeed_rope.ops.norm import scale_shift_norm
+from mindspeed_rope import (
+    ParametersInvalid,
+    configure,
+    gated_residual,
+    gated_residual_norm,
+    layernorm_scale_shift,
+)
+from mindspeed_rope.ops.norm import residual_norm, scale_shift_norm
 from tests.ops.norm.norm_reference import adaln, check, fused, inputs, leaves, module, passes
 from tests.reference import assert_rounded, assert_same_bits
 from tests.targets import counting
@@ -86,49 +94,26 @@ def test_only_x_the_parameters_and_scale_are_saved():
     assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in tensors[:4]]
 
 
-def _entry(compiled):
-    torch.compiler.reset()
-    options = {"backend": "aot_eager", "fullgraph": True, "disable": not compiled}
-    return torch.compile(layernorm_scale_shift, **options)
+def test_a_residual_with_a_frozen_gate_saves_only_the_gate():
+    (x, *_, branch, gate), saved = inputs((2, 3, 32), layouts=(None, None, "BH")), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        gated_residual(*leaves([x, branch]), gate)
+    assert [t.data_ptr() for t in saved] == [gate.data_ptr()]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_fp32_layer_norm_of_diffusers_is_fused(compiled):
-    from diffusers.models.normalization import FP32LayerNorm
-
-    x, weight, bias, scale, shift = inputs((2, 3, 32), torch.bfloat16, other=torch.float32)
-    layernorm = module(x, weight, bias, kind=FP32LayerNorm)
-    with counting() as calls:
-        y = _entry(compiled)(layernorm, x, scale, shift)
-    assert calls == {"numba": 1}
-    assert_rounded(y, layernorm(x.float()) * (1 + scale[:, None]) + shift[:, None])
-
-
-class Doubling(LayerNorm):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-@pytest.mark.parametrize("change", ["subclass", "hook", "pre-hook", "forward"])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_module_that_does_more_than_layer_norm_is_called(change, compiled):
-    layernorm = Doubling(32) if change == "subclass" else LayerNorm(32)
-    if change == "hook":
-        layernorm.register_forward_hook(lambda _, args, y: y + 1)
-    elif change == "pre-hook":
-        layernorm.register_forward_pre_hook(lambda _, args: args[0].abs())
-    elif change == "forward":
-        layernorm.forward = torch.tanh
-    x, _, _, scale, shift = inputs((2, 3, 32), layouts=("B1H", "B1H"))
-    y = _entry(compiled)(layernorm, x, scale, shift)
-    assert_same_bits(y, layernorm(x) * (1 + scale) + shift)
-
-
-def test_a_backward_hook_on_the_module_runs():
-    layernorm, (x, _, _, scale, shift) = LayerNorm(32), inputs((2, 3, 32))
-    layernorm.register_full_backward_hook(lambda _, given, __: (given[0] * 0,))
-    y = layernorm_scale_shift(layernorm, x.requires_grad_(), scale, shift)
-    assert not torch.autograd.grad(y, x, torch.randn_like(y))[0].any()
+@pytest.mark.parametrize("kind", ["layer", "rms", "none"])
+def test_eager_rounding_gives_the_bits_of_a_residual_and_its_norm(kind):
+    x, weight, _, scale, shift, branch, gate = inputs(
+        (2, 5, 64), torch.bfloat16, layouts=("B1H",) * 3
+    )
+    residual = x + gate * branch
+    with configure(rounding="eager"):
+        if kind == "none":
+            return assert_same_bits(gated_residual(x, branch, gate), residual)
+        found = residual_norm(x, branch, gate, weight, None, scale, shift, 1e-6, kind)
+    norm = module(x, weight, None, 1e-6, torch.nn.RMSNorm if kind == "rms" else LayerNorm)
+    assert_same_bits(found[0], residual)
+    assert_same_bits(found[1], norm(residual) * (1 + scale) + shift)
 
 
 def _with(layernorm, **attributes):
@@ -173,3 +158,29 @@ def test_bad_input_is_named_fused_or_not(name, value, message):
         given = {"layernorm": LayerNorm(8), "x": x, "scale": scale, "shift": shift, "fused": flag}
         with pytest.raises(ParametersInvalid, match=message):
             layernorm_scale_shift(**given | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("x", None, "x is a NoneType"),
+        ("x", torch.ones(6, 8), "x has shape .* 3 axes"),
+        ("branch", None, "branch is a NoneType"),
+        ("branch", torch.ones(2, 1, 8), r"branch has shape .* must be \[2, 3, 8\]"),
+        ("branch", torch.ones(2, 3, 8, dtype=torch.int64), "branch has dtype"),
+        ("gate", 0.5, "gate is a float"),
+        ("gate", torch.ones(3, 8), "gate has shape"),
+        ("gate", torch.ones(2, 8, device="meta"), "gate is on device meta"),
+    ],
+)
+def test_a_bad_residual_is_named(name, value, message):
+    given = {"x": torch.ones(2, 3, 8), "branch": torch.ones(2, 3, 8), "gate": torch.ones(2, 8)}
+    with_module = [partial(gated_residual_norm, LayerNorm(8), fused=flag) for flag in (True, False)]
+    for function in (gated_residual, residual_norm, *with_module):
+        with pytest.raises(ParametersInvalid, match=message):
+            function(**given | {name: value})
+
+
+def test_an_unknown_kind_is_named():
+    with pytest.raises(ParametersInvalid, match="kind is 'none'; it must be one of layer, rms"):
+        scale_shift_norm(torch.ones(2, 3, 8), kind="none")
