@@ -17,7 +17,8 @@ def flatten(options: Any) -> list[Any]:
     return scalars
 
 
-def named(kind: type[Any], options: Any) -> Any:
+@functools.lru_cache(maxsize=256)
+def named(kind: Any, options: Any) -> Any:
     """The NamedTuple `kind`, from its values in tuples of any nesting."""
     return _fill(kind, iter(flatten(options)))
 

@@ -44,7 +44,8 @@ bound_calls: dict[tuple[Any, ...], BoundCall] = {}
 
 def describe(operation: Operation, options: Any, tensors: Sequence[Tensor | None]) -> Any:
     """The checked call."""
-    return operation.describe(named(operation.options, options), _layouts(tensors))
+    # Not through the cache, which a compiler would warn about and cannot put symbols in.
+    return operation.describe(named.__wrapped__(operation.options, options), _layouts(tensors))
 
 
 def _layouts(tensors: Sequence[Any], of: Callable[[Tensor], Layout] = Layout.of) -> list[Any]:

@@ -216,5 +216,6 @@ for owner, name in names:
 """
 
 
+@pytest.mark.slow
 def test_each_private_name_of_torch_may_be_missing():
     subprocess.run([sys.executable, "-c", _WITHOUT_PRIVATE_NAMES], check=True)
