@@ -28,6 +28,7 @@ def test_the_wheel_holds_the_package_alone(wheel):
     assert code == sources | {"mindspeed_rope/py.typed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_new_environment_trains_outside_the_checkout(wheel, tmp_path, source):
     if source == "git" and not (ROOT / ".git").exists():
@@ -48,3 +49,20 @@ def test_a_new_environment_trains_outside_the_checkout(wheel, tmp_path, source):
         "import importlib.util as u; print(u.find_spec('mindspeed_rope').origin)",
     ]
     assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(packages))
+
+
+_WITH_TORCH_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys("megatron numba matplotlib yaml tabulate psutil".split()))
+import torch, mindspeed_rope
+
+x, cos, sin = torch.randn(3, 2, 4, 8)
+mindspeed_rope.qk_norm_rope(x, x, cos, sin, torch.ones(8))
+mindspeed_rope.layernorm_scale_shift(torch.nn.LayerNorm(8), x, cos, sin)
+print(mindspeed_rope.call_counts())
+"""
+
+
+def test_the_operators_need_neither_megatron_nor_numba():
+    output = subprocess.check_output([sys.executable, "-c", _WITH_TORCH_ALONE], text=True)
+    assert output == "{'torch': 2}\n"

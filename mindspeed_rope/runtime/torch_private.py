@@ -27,6 +27,9 @@ dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current
 below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", None)
 """A context in which an operator skips its autograd kernel, or None."""
 
+assert_later: Callable[[Tensor, str], None] = getattr(torch, "_assert_async", lambda *_: None)
+"""An assertion that a compiled graph keeps, and that does not wait for a device."""
+
 graph_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 """The running backward pass, or -1."""
 

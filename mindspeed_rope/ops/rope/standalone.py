@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import ParametersInvalid
-from ...runtime import plans, settings
+from ...runtime import plans, settings, torch_private
 from ...runtime.settings import check_choice
 from ..checks import check_broadcast, check_float
 from .api import HeadNorm, rotate, rotate_qk
@@ -208,13 +208,24 @@ def _rows(position_ids: Any, tables: tuple[Tensor, ...], x: Any) -> Tensor | Non
         raise ParametersInvalid(
             f"position_ids is a {type(position_ids).__name__}; it must be a tensor"
         )
-    if position_ids.is_cpu and position_ids.numel() and not torch.compiler.is_compiling():
-        least, most = (bound.item() for bound in position_ids.aminmax())
-        if least < 0 or most >= tables[0].shape[0]:
-            raise ParametersInvalid(
-                f"position_ids runs from {least} to {most}; cos has {tables[0].shape[0]} rows"
-            )
+    if position_ids.dtype in (torch.int32, torch.int64) and position_ids.numel():
+        _check_range(position_ids, tables[0])
     return position_ids[(None,) * (x.dim() - 1 - position_ids.dim())]
+
+
+def _check_range(position_ids: Tensor, cos: Tensor) -> None:
+    """Kernels would clamp an id. Where reading it would wait, it fails as torch's indexing does."""
+    if torch.compiler.is_compiling():
+        inside = (position_ids >= 0) & (position_ids < cos.shape[0])
+        torch_private.assert_later(inside.all(), "position_ids reaches outside the tables")
+    elif position_ids.is_cpu:
+        least, most = (bound.item() for bound in position_ids.aminmax())
+        if least < 0 or most >= cos.shape[0]:
+            raise ParametersInvalid(
+                f"position_ids runs from {least} to {most}; cos has {cos.shape[0]} rows"
+            )
+    else:
+        cos.detach()[:, :1].index_select(0, position_ids.flatten())
 
 
 def _head_norm(name: str, weight: Tensor | None, norm: Norm) -> HeadNorm:

@@ -127,3 +127,13 @@ def test_bad_input_is_named(change, message):
     x, table = torch.ones(2, 3, 5, HEAD), torch.ones(5, WIDTH)
     with pytest.raises(ParametersInvalid, match=message):
         qk_norm_rope(**{"q": x, "k": x, "cos": table, "sin": table} | change)
+
+
+def test_a_compiled_call_refuses_an_id_outside_the_table():
+    x, (cos, sin) = torch.randn(3, HEAD), torch.randn(2, 5, WIDTH)
+    compiled = torch.compile(rotary_mul, fullgraph=True, backend="aot_eager")
+    ids = torch.tensor([4, 0, 2])
+    assert_rounded(compiled(x, cos, sin, position_ids=ids), reference.rotate(x, cos[ids], sin[ids]))
+    with pytest.raises(RuntimeError, match="outside the tables"):
+        compiled(x, cos, sin, position_ids=ids + 1)
+    torch.compiler.reset()
