@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops.norm import layernorm_scale_shift
 from ..ops.rope.standalone import rotary_mul, rotary_position_embedding
 from .case import OURS, Case, Plan, Run, compiled, contenders
 
@@ -21,32 +20,23 @@ class Model(NamedTuple):
     heads: int
     head_size: int
     head_first: bool = False
-    affine: bool = False
-    """The layer norm has a weight and a bias."""
-    widened: bool = False
-    """scale, shift and the arithmetic are fp32."""
-    per_token: bool = False
-    """scale and shift are [B,S,H]."""
     dtype: torch.dtype = torch.bfloat16
 
 
 _FLUX = Model("Flux", 1, 4608, 24, 128)  # 1024x1024, and 512 tokens of text
-_WAN = Model("Wan-1.3B", 1, 7800, 12, 128, widened=True)  # 17 frames of 480x832
-_COG = Model("CogVideoX-5B", 1, 4050, 48, 64, head_first=True, affine=True)  # 9 frames of 480x720
+_WAN = Model("Wan-1.3B", 1, 7800, 12, 128)  # 17 frames of 480x832
+_COG = Model("CogVideoX-5B", 1, 4050, 48, 64, head_first=True)  # 9 frames of 480x720
 
 
 def cases(plan: Plan) -> Iterator[Case]:
     operators = (
         ("rotary_position_embedding", _embedding),
         ("rotary_mul", _rotary_mul),
-        ("AdaLayerNorm", _norm),
     )
     for suffix, model in _models(plan):
         size = f"{model.batch}x{model.tokens}x{model.heads}x{model.head_size}"
         name = f"{model.name} {size} {str(model.dtype).removeprefix('torch.')}"
         for operator, build in operators:
-            if model.per_token and build is not _norm:
-                continue
             for backward in (False, True):
                 group = f"{operator}{suffix}, {'with backward' if backward else 'forward'}"
                 yield Case(group, name, functools.partial(build, model, plan.device, backward))
@@ -65,17 +55,16 @@ def _models(plan: Plan) -> Iterator[tuple[str, Model]]:
     yield "", _COG._replace(tokens=17550)  # 49 frames
     yield "", _FLUX._replace(dtype=torch.float16)
     yield "", _FLUX._replace(dtype=torch.float32)
-    yield "", Model("Wan-14B", 1, 7800, 40, 128, widened=True)  # 17 frames of 480x832
-    yield "", Model("Wan-5B", 1, 4400, 24, 128, widened=True, per_token=True)  # 17 of 704x1280
+    yield "", Model("Wan-14B", 1, 7800, 40, 128)  # 17 frames of 480x832
     yield " (small)", Model("Flux text", 1, 512, 24, 128)
     yield " (small)", Model("DiT-XL", 2, 256, 16, 72, head_first=True)
-    yield " (small)", Model("tiny", 1, 16, 4, 64, affine=True)
+    yield " (small)", Model("tiny", 1, 16, 4, 64)
     pick = plan.rng.choice
     for _ in range(3):
         shape = pick((1, 2, 3)), plan.rng.randrange(700, 4000), plan.rng.randrange(8, 33)
-        head_first, affine, widened = (pick((False, True)) for _ in range(3))
+        head_first = pick((False, True))
         head_size = pick((64, 80, 96, 128))
-        yield " (fresh)", Model("fresh", *shape, head_size, head_first, affine, widened)
+        yield " (fresh)", Model("fresh", *shape, head_size, head_first)
 
 
 def _interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -129,36 +118,3 @@ def _rotary_mul(model: Model, device: torch.device, backward: bool) -> dict[str,
 def _learned_tables(model: Model, device: torch.device) -> dict[str, Run]:
     x, cos, sin = _query(model, device, model.dtype)
     return _race(rotary_mul, _half, [x, _aligned(model, cos), _aligned(model, sin)], True)
-
-
-def _norm(model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
-    hidden = model.heads * model.head_size
-    x = torch.randn(model.batch, model.tokens, hidden, dtype=model.dtype, device=device)
-    wide = torch.float32 if model.widened else model.dtype
-    shape = model.batch, model.tokens if model.per_token else 1, hidden
-    inputs = [x, *(torch.randn(shape, dtype=wide, device=device) / 4 for _ in range(2))]
-    if model.affine:
-        inputs += [torch.randn(hidden, dtype=wide, device=device) / 4 + mean for mean in (1, 0)]
-    layernorm = torch.nn.LayerNorm(hidden, 1e-6, elementwise_affine=False)
-
-    def ours(
-        x: Tensor, scale: Tensor, shift: Tensor, weight: Any = None, bias: Any = None
-    ) -> Tensor:
-        # The runner owns the tensors that take gradients, and they are not `Parameter`s.
-        layernorm._parameters.update(weight=weight, bias=bias)
-        return layernorm_scale_shift(layernorm, x, scale, shift)
-
-    def eager(
-        x: Tensor, scale: Tensor, shift: Tensor, weight: Any = None, bias: Any = None
-    ) -> Tensor:
-        normalized = torch.layer_norm(x.to(wide), (hidden,), weight, bias, layernorm.eps)
-        return (normalized * (1 + scale) + shift).to(x.dtype)
-
-    # The gradients of weight and bias are timed but not compared: on CPU, eager torch's sums of
-    # them in bfloat16 are 5% off at these lengths.
-    runs = _race(ours, eager, inputs, backward)
-    return {name: functools.partial(_first_four, run) for name, run in runs.items()}
-
-
-def _first_four(run: Run) -> Any:
-    return run()[:4]

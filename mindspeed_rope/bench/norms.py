@@ -1,0 +1,130 @@
+"""The norm family at the sizes of diffusion transformers, against their models' code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.norm import gated_residual, gated_residual_norm, layernorm_scale_shift
+from .case import OURS, Case, Plan, Run, compiled, contenders
+
+
+class Model(NamedTuple):
+    name: str
+    shape: tuple[int, int, int]
+    affine: bool = False
+    """The norm has parameters."""
+    widened: bool = False
+    """The modulation and the arithmetic are fp32."""
+    per_token: bool = False
+    """The modulation is [B,S,H]."""
+    dtype: torch.dtype = torch.bfloat16
+
+
+class Region(NamedTuple):
+    name: str
+    norm: type[torch.nn.LayerNorm | torch.nn.RMSNorm] | None
+    gated: bool = False
+
+
+REGIONS = (
+    Region("AdaLayerNorm", torch.nn.LayerNorm),
+    Region("RMSNorm with modulation", torch.nn.RMSNorm),
+    Region("gated_residual", None, gated=True),
+    Region("gated_residual_norm", torch.nn.LayerNorm, gated=True),
+)
+_FLUX = Model("Flux", (1, 4608, 3072))  # 1024x1024, and 512 tokens of text
+_WAN = Model("Wan-1.3B", (1, 7800, 1536), widened=True)  # 17 frames of 480x832
+_COG = Model("CogVideoX-5B", (1, 4050, 3072), affine=True)  # 9 frames of 480x720
+_EPS = 1e-6
+
+
+def cases(plan: Plan) -> Iterator[Case]:
+    for suffix, model in _models(plan):
+        size, dtype = "x".join(map(str, model.shape)), str(model.dtype).removeprefix("torch.")
+        for region in REGIONS if plan.full or model is not _COG else REGIONS[:1]:
+            for backward in (False, True):
+                group = f"{region.name}{suffix}, {'with backward' if backward else 'forward'}"
+                build = functools.partial(_build, region, model, plan.device, backward)
+                yield Case(group, f"{model.name} {size} {dtype}", build)
+
+
+def _models(plan: Plan) -> Iterator[tuple[str, Model]]:
+    """Models, each after the words that set its group apart."""
+    for model in (_FLUX, _WAN, _COG):
+        yield "", model
+    if not plan.full:
+        return
+    yield "", _WAN._replace(shape=(1, 32760, 1536))  # 81 frames
+    yield "", _COG._replace(shape=(1, 17550, 3072))  # 49 frames
+    yield "", _FLUX._replace(dtype=torch.float16)
+    yield "", _FLUX._replace(dtype=torch.float32)
+    yield "", Model("Wan-14B", (1, 7800, 5120), widened=True)  # 17 frames of 480x832
+    yield "", Model("Wan-5B", (1, 4400, 3072), widened=True, per_token=True)  # 17 of 704x1280
+    yield " (small)", Model("Flux text", (1, 512, 3072))
+    yield " (small)", Model("DiT-XL", (2, 256, 1152))
+    yield " (small)", Model("tiny", (1, 16, 256), affine=True)
+    pick = plan.rng.choice
+    for _ in range(3):
+        hidden = plan.rng.randrange(8, 33) * pick((64, 80, 96, 128))
+        shape = pick((1, 2, 3)), plan.rng.randrange(700, 4000), hidden
+        yield " (fresh)", Model("fresh", shape, pick((False, True)), pick((False, True)))
+
+
+def _build(region: Region, model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
+    batch, tokens, hidden = model.shape
+    wide = torch.float32 if model.widened else model.dtype
+    rows = batch, tokens if model.per_token else 1, hidden
+
+    def small(shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, dtype=wide, device=device) / 4
+
+    inputs = {"x": torch.randn(model.shape, dtype=model.dtype, device=device)}
+    if region.gated:
+        inputs |= {"branch": torch.randn_like(inputs["x"]), "gate": small(rows)}
+    if region.norm:
+        inputs |= {"scale": small(rows), "shift": small(rows)}
+    compared, is_layer = (
+        len(inputs) + region.gated + bool(region.norm),
+        region.norm is torch.nn.LayerNorm,
+    )
+    parameters = ("weight", "bias")[: 1 + is_layer] if region.norm and model.affine else ()
+    inputs |= {name: small((hidden,)) + (name == "weight") for name in parameters}
+    norm: Any = region.norm and region.norm(hidden, _EPS, elementwise_affine=False)
+
+    def ours(*tensors: Tensor) -> Any:
+        if not norm:
+            return gated_residual(*tensors)
+        if parameters:  # The runner owns the tensors that take gradients, and no `Parameter`s.
+            norm._parameters.update(zip(parameters, tensors[-len(parameters) :], strict=True))
+        if region.gated:
+            return gated_residual_norm(norm, *tensors[:5])
+        return layernorm_scale_shift(norm, *tensors[:3])
+
+    def eager(x: Tensor, *others: Any) -> Any:
+        results = []
+        if region.gated:
+            branch, gate, *others = others  # type: ignore[assignment]
+            x = (x.float() + branch * gate).type_as(x) if model.widened else x + gate * branch
+            results.append(x)
+        if region.norm:
+            scale, shift, *affine = others
+            function = torch.nn.functional.layer_norm if is_layer else torch.nn.functional.rms_norm
+            y = function(x.float() if model.widened else x, (hidden,), *affine, eps=_EPS)
+            y = y * (1 + scale) + shift
+            results.append(y.type_as(x) if model.widened else y)
+        return results
+
+    functions = {OURS: ours, "eager": eager, "compiled": compiled(eager)}
+    runs = contenders(functions, list(inputs.values()), backward=backward)
+    # The gradients of weight and bias are timed but not compared: on CPU, eager torch's sums of
+    # them in bfloat16 are 5% off at these lengths.
+    return {name: functools.partial(_first, compared, run) for name, run in runs.items()}
+
+
+def _first(count: int, run: Run) -> Any:
+    return run()[:count]
