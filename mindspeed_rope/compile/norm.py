@@ -7,9 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..backends.norm_call import Norm
-from ..ops.dispatch import differentiated
 from ..ops.norm import scale_shift_norm
+from ..ops.norm.operations import NORM
 from ..runtime.settings import current
 from . import nodes
 from .nodes import known_same, value
@@ -54,9 +53,8 @@ def fuse_norm(site: Site) -> None:
 
         x = three_axes(x).to(torch.promote_types(x.dtype, dtype))
         scale, shift = three_axes(scale.reshape(gain.shape)), three_axes(shift)
-        trains = differentiated(*(t for t in (x, weight, bias, scale, shift) if t is not None))
-        norm = Norm(x, weight, bias, scale, shift, eps, trains)
-        site.require_kernel(x.device, "decline_norm", norm)
+        tensors = x, None, None, weight, bias, scale, shift
+        site.require_kernel(NORM, ("layer", eps, False, False), tensors)
         return scale_shift_norm(x, weight, bias, scale, shift, eps).to(dtype).view(shape)
 
     site.replace(fused, inputs)
