@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,6 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...runtime.operation import BuildFailed, Declined, Output
-from ...runtime.plans import warn_once
 
 if Version(triton.__version__).release < (3, 6):
     raise ImportError(f"Triton is {triton.__version__}; it must be 3.6 or newer")
@@ -47,6 +47,13 @@ _current_stream = getattr(
 
 def check_supported(device: torch.device, *dtypes: torch.dtype) -> None:
     """Raise `Declined` unless kernels can run on this device, on data of these dtypes."""
+    _check_device(device)
+    for dtype in dtypes:
+        if dtype not in DTYPES:
+            raise Declined(f"it has no {dtype} kernel")
+
+
+def _check_device(device: torch.device) -> None:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         if major < 8:
@@ -55,9 +62,6 @@ def check_supported(device: torch.device, *dtypes: torch.dtype) -> None:
         raise Declined(
             f"it runs on CUDA, or on CPU with TRITON_INTERPRET=1, and x is on {device.type}"
         )
-    for dtype in dtypes:
-        if dtype not in DTYPES:
-            raise Declined(f"it has no {dtype} kernel")
 
 
 @functools.cache
@@ -197,8 +201,8 @@ def _load(device: int, variant: Variant) -> _Entry | None:
         return _find_entry(code, 2 + len(variant.numbers) + len(variant.constants))
     except triton.TritonError as error:
         raise BuildFailed(f"{type(error).__name__}: {error}") from error
-    except Exception as error:
-        warn_once(f"trying Triton's slower, public launch path ({type(error).__name__}: {error})")
+    except Exception:
+        logging.getLogger("mindspeed_rope").info("using Triton's public launch path", exc_info=True)
         return None
 
 

@@ -13,7 +13,7 @@ from ...ops.rope.spec import Call, Move, Piece, Spec, TableGradCall, TableGradSp
 from ...runtime import operation
 from ...runtime.operation import Declined, Output
 from . import rope_kernels, rope_norm
-from .launcher import Launch, check_supported, multiprocessors
+from .launcher import Launch, check_supported
 from .rope_tiles import Access, Config, configure, held_channels
 
 MAX_HEAD_SIZE = 4096
@@ -21,7 +21,7 @@ MAX_NORM_SIZE = 16384
 """Channels under a norm across heads, with the heads rounded up to a power of two."""
 MAX_COUNT = 2**31 - 1
 """Of programs, of a token's heads and of sequences, which kernels count in 32 bits."""
-_SUM_ROWS, _SUM_COLUMNS = 1024, 8
+_SUM_BLOCK = 8192
 
 
 class Strides(NamedTuple):
@@ -36,14 +36,6 @@ class Strides(NamedTuple):
     channel: int
 
 
-class Sizes(NamedTuple):
-    tokens: int
-    outer: int
-    inner: int
-    steps: int
-    """Runs of tokens that a program loops over."""
-
-
 class PieceNumbers(NamedTuple):
     """Here and in `Rotary`, a 0 stands for strides that the kernel does not read."""
 
@@ -54,14 +46,21 @@ class PieceNumbers(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    cos_strides: Strides | int
-    sin_strides: Strides | int
-    position_strides: Strides | int
+    cos: Strides | int
+    sin: Strides | int
+    positions: Strides | int
     cos_scale: float
     sin_scale: float
     table_rows: int
     sequences: int
     cp_rank: int
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    outer: int
+    inner: int
+    rotary: Rotary | int = 0
 
 
 def plan_rope(spec: Spec) -> Callable[[Call], operation.Launch]:
@@ -115,7 +114,7 @@ def _bind(call: Call) -> operation.Launch:
         spec.device,
         grid.programs,
         outputs,
-        (grid.sizes, rotary, grid.pieces),
+        (grid.sizes._replace(rotary=rotary), grid.pieces),
         (grid.config,),
         num_warps=grid.warps,
         enable_fp_fusion=not rotation.eager,
@@ -126,8 +125,11 @@ def _bind(call: Call) -> operation.Launch:
 def _then_sum(move: Launch, grads: Sequence[Output], shapes: Sequence[Any]) -> operation.Launch:
     """Add one small launch, which sums the rows of all of `move`'s partial gradients."""
     rows, sizes = zip(*shapes, strict=True)
-    programs = len(grads) * -(-max(sizes) // _SUM_COLUMNS)
-    constants = sizes, _SUM_ROWS, _SUM_COLUMNS
+    columns = 8 if max(sizes) <= 1024 else 32  # Few enough to make many programs.
+    programs, constants = (
+        len(grads) * -(-max(sizes) // columns),
+        (sizes, _SUM_BLOCK // columns, columns),
+    )
     total = Launch(
         rope_norm.sum_rows, move.device, programs, grads, (rows,), constants, num_warps=8
     )
@@ -142,14 +144,17 @@ def _then_sum(move: Launch, grads: Sequence[Output], shapes: Sequence[Any]) -> o
 def _bind_table_grads(call: TableGradCall) -> operation.Launch:
     rope, width = call.rope, call.rope.spec.rotary_dim
     spec = rope.spec._replace(pieces=(rope.spec.pieces[0]._replace(channels=width),))
+    # The sums are [programs along the heads, *tokens, width].
     _, outer, inner = rope.tokens
-    sums = View(0, 0, (outer * inner * width, inner * width, width), 0, 0, 1)
-    grid = _grid(rope, spec, (rope.moves[0]._replace(write=sums),), (), sum_heads=True)
+    strides = outer * inner * width, inner * width, width
+    sums = View(0, 0, strides, 0, math.prod(rope.tokens) * width, 1)
+    grid = _grid(rope, spec, (rope.moves[0]._replace(write=sums),), (), table_grads=True)
+    shape = grid.config.tasks[0].end, *rope.tokens, width
     launch = Launch(
         rope_kernels.sum_table_grads,
         spec.device,
         grid.programs,
-        [Output((*rope.tokens, width), torch.float32)] * len(call.outputs),
+        [Output(shape, torch.float32)] * len(call.outputs),
         (grid.sizes, grid.pieces[0]),
         (grid.config, call.spec.cos, call.spec.sin),
         num_warps=grid.warps,
@@ -171,27 +176,22 @@ def _grid(
     spec: Spec,
     moves: Sequence[Move],
     tables: tuple[Access, ...],
-    sum_heads: bool = False,
+    table_grads: bool = False,
 ) -> _Grid:
     axes, accesses, numbers = _axes(call), [], []
     for piece, move in zip(spec.pieces, moves, strict=True):
-        views = move if piece.norm or sum_heads else move._replace(saved=None)
+        views = move if piece.norm or table_grads else move._replace(saved=None)
         split = [_split(view, axes, piece.channels, piece) if view else (None, 0) for view in views]
         access, strides = zip(*split, strict=True)
         accesses.append(access)
         numbers.append(PieceNumbers._make((*strides, float(piece.norm.eps if piece.norm else 0))))
-    config, warps = configure(
-        spec, tuple(accesses), tables, call.head_axis == -2, sum_heads, bool(torch.version.hip)
-    )
-    tokens, outer, inner = (call.tokens[axis] for axis in axes)
-    runs, steps = -(-tokens // config.run_tokens), 1
-    if config.token_loop:  # Few programs, since each adds a row of partial sums.
-        steps = min(-(-runs * outer * inner // (2 * multiprocessors(spec.device))), runs)
-    runs = -(-runs // steps) * outer * inner
+    config, warps = configure(spec, tuple(accesses), tables, table_grads, bool(torch.version.hip))
+    sizes = Sizes(*(call.tokens[axis] for axis in axes))
+    runs = -(-sizes.tokens // config.run_tokens) * sizes.outer * sizes.inner
     programs = runs * config.tasks[-1].end
     if max(programs, call.sequences, *(task.tile.heads for task in config.tasks)) > MAX_COUNT:
         raise Declined(f"its limit is {MAX_COUNT} tiles, heads or sequences")
-    return _Grid(config, warps, runs, programs, Sizes(tokens, outer, inner, steps), tuple(numbers))
+    return _Grid(config, warps, runs, programs, sizes, tuple(numbers))
 
 
 def _axes(call: Call) -> Sequence[int]:

@@ -10,7 +10,7 @@ from ...ops.rope import spec
 from . import rope_tiles
 from .launcher import narrow
 
-_HALVES, _ADJACENT = constexpr(rope_tiles.HALVES), constexpr(rope_tiles.ADJACENT)
+_HALVES, _SPACED = constexpr(rope_tiles.HALVES), constexpr(rope_tiles.SPACED)
 _POSITIONS = constexpr(spec.POSITIONS)
 
 
@@ -19,12 +19,24 @@ def _padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+class Program(NamedTuple):
+    """The kernel's arguments, and a program's place among those of its piece."""
+
+    inputs: tl.tuple
+    outputs: tl.tuple
+    sizes: tl.tuple
+    piece: tl.tuple
+    run: tensor
+    slot: tensor
+
+
 class Tokens(NamedTuple):
     """A tile's int64 indices. It runs along one axis of tokens, at one place of the other two."""
 
     token: tensor
     outer: tensor
     inner: tensor
+    live: tensor
 
 
 class Rows(NamedTuple):
@@ -36,47 +48,42 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def locate(run: tensor, slot: tensor, sizes: tl.tuple, TILE: constexpr, CFG: constexpr) -> tl.tuple:
-    """The first tokens and heads of the piece's program number `slot` within a run."""
+def locate(program: tl.tuple, TILE: constexpr, CFG: constexpr) -> tl.tuple:
+    """The tokens and heads of a program's first tile."""
     # Counts fit 32 bits, in which a division is several times cheaper.
+    sizes, run, slot = program.sizes, program.run.to(tl.uint32), program.slot
     outer, inner = tl.cast(sizes.outer, tl.uint32), tl.cast(sizes.inner, tl.uint32)
-    rest = run.to(tl.uint32) // inner
-    first = (rest // outer).to(tl.int64) * (sizes.steps if CFG.token_loop else 1) * CFG.run_tokens
-    first += slot // TILE.head_programs * TILE.block_tokens
+    first = (run // inner // outer).to(tl.int64) * CFG.run_tokens
+    first += slot // TILE.head_programs * TILE.token_steps * TILE.block_tokens
     token = first + tl.arange(0, TILE.block_tokens)[None, :, None]
+    place = (run // inner % outer).to(tl.int64), (run % inner).to(tl.int64)
     head = slot % TILE.head_programs * TILE.head_steps * TILE.block_heads
-    at = Tokens(token, (rest % outer).to(tl.int64), (run.to(tl.uint32) % inner).to(tl.int64))
-    return at, head + tl.arange(0, TILE.block_heads)[:, None, None]
+    heads = head + tl.arange(0, TILE.block_heads)[:, None, None]
+    return Tokens(token, place[0], place[1], token < sizes.tokens), heads
 
 
 @triton.jit
 def rows(
-    tensors: tl.tuple,
-    strides: tl.tuple,
-    at: tl.tuple,
-    head: tensor,
-    mask: tensor,
-    ACCESS: constexpr,
+    base: tl.tuple, strides: tl.tuple, at: tl.tuple, head: tensor, TASK: constexpr, VIEW: constexpr
 ) -> tl.tuple:
+    mask = at.live & (head < TASK.tile.heads)
     offset = at.token * strides.token + at.outer * strides.outer + at.inner * strides.inner
-    if ACCESS.group_size:
-        offset += (head // ACCESS.group_size).to(tl.int64) * strides.group
-        head %= ACCESS.group_size
+    if VIEW.group_size:
+        offset += (head // VIEW.group_size).to(tl.int64) * strides.group
+        head %= VIEW.group_size
     offset += tl.cast(head, tl.int64) * strides.head
-    stride = tl.cast(1 if ACCESS.dense else strides.channel, tl.int64)
+    stride = tl.cast(1 if VIEW.dense else strides.channel, tl.int64)
     # Multiplying last shows the compiler how far every address is aligned.
-    return Rows(tensors[ACCESS.tensor] + offset * ACCESS.unit + ACCESS.start * stride, stride, mask)
+    return Rows(base[VIEW.tensor] + offset * VIEW.unit + VIEW.start * stride, stride, mask)
 
 
 @triton.jit
-def table_row(
-    inputs: tl.tuple, rotary: tl.tuple, at: tl.tuple, live: tensor, CFG: constexpr
-) -> tensor:
+def table_row(inputs: tl.tuple, rotary: tl.tuple, at: tl.tuple, CFG: constexpr) -> tensor:
     """Each token's row, as `positions.packed_rows` defines it for packed input."""
-    positions, strides = inputs[_POSITIONS], rotary.position_strides
+    positions, strides = inputs[_POSITIONS], rotary.positions
     if CFG.positions == "ids":
         offset = at.token * strides.token + at.outer * strides.outer + at.inner * strides.inner
-        row = tl.load(positions + offset, live, 0).to(tl.int64)
+        row = tl.load(positions + offset, at.live, 0).to(tl.int64)
     else:
         # One binary search for all of the tile's tokens. It reads cu_seqlens in bounds, and ends,
         # whatever that holds.
@@ -127,7 +134,7 @@ def load_pairs(at: tl.tuple, START: constexpr, PAIRS: constexpr, ORDER: constexp
         a, b = load_run(at, START, PAIRS), load_run(at, START + PAIRS, PAIRS)
     else:
         # One wide load and a split in registers; two loads of stride 2 would be scalar.
-        pointers, mask = _channels(at, START, 2 * PAIRS, _padded(2 * PAIRS), ORDER != _ADJACENT)
+        pointers, mask = _channels(at, START, 2 * PAIRS, _padded(2 * PAIRS), ORDER == _SPACED)
         both = tl.load(pointers, mask, 0.0)
         a, b = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], both.shape[2] // 2, 2)))
     return a, b
@@ -137,7 +144,12 @@ def load_pairs(at: tl.tuple, START: constexpr, PAIRS: constexpr, ORDER: constexp
 def load_parts(at: tl.tuple, TILE: constexpr, ORDER: constexpr) -> tl.tuple:
     """Whole heads, with zeros where they are masked."""
     parts: tl.tuple = ()
-    if TILE.pairs:
+    if TILE.pairs and TILE.joined and ORDER == _HALVES:
+        both = load_run(at, TILE.piece.rotary_start, 2 * TILE.pairs)
+        both = tl.reshape(both, (both.shape[0], both.shape[1], 2, both.shape[2] // 2))
+        a, b = tl.split(tl.permute(both, (0, 1, 3, 2)))
+        parts = a, b
+    elif TILE.pairs:
         parts = load_pairs(at, TILE.piece.rotary_start, TILE.pairs, ORDER)
     for i in tl.static_range(len(TILE.chunks)):
         pointers, mask = _channels(
@@ -162,12 +174,14 @@ def store_parts(at: tl.tuple, parts: tl.tuple, TILE: constexpr, ORDER: constexpr
     START: constexpr = TILE.piece.rotary_start
     FIRST_CHUNK: constexpr = 2 if TILE.pairs else 0
     parts = [part if part.dtype == DTYPE else narrow(part, DTYPE) for part in parts]
-    if TILE.pairs and ORDER == _HALVES:
+    if TILE.pairs and ORDER == _HALVES and not TILE.joined:
         _store(at, parts[0], START, TILE.pairs, False)
         _store(at, parts[1], START + TILE.pairs, TILE.pairs, False)
     elif TILE.pairs:
         both = tl.join(parts[0], parts[1])
-        both = tl.reshape(both, (both.shape[0], both.shape[1], 2 * both.shape[2]))
-        _store(at, both, START, 2 * TILE.pairs, ORDER != _ADJACENT)
+        if ORDER == _HALVES:
+            both = tl.permute(both, (0, 1, 3, 2))
+        both = tl.reshape(both, (both.shape[0], both.shape[1], 2 * parts[0].shape[2]))
+        _store(at, both, START, 2 * TILE.pairs, ORDER == _SPACED)
     for i in tl.static_range(len(parts) - FIRST_CHUNK):
         _store(at, parts[FIRST_CHUNK + i], TILE.chunks[i].start, TILE.chunks[i].size, False)

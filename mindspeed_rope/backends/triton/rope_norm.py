@@ -12,7 +12,7 @@ from .rope_access import Rows, load_parts, store_parts
 def add(parts: tl.tuple, others: tl.tuple, factor: tensor = 1.0) -> tl.tuple:
     result: tl.tuple = ()
     for i in tl.static_range(len(parts)):
-        result += (parts[i] + others[i] * factor,)
+        result += (parts[i] + widen(others[i]) * factor,)
     return result
 
 
@@ -64,9 +64,17 @@ def _parameter_rows(pointer: tensor, head: tensor, TILE: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_parameter(pointer: tensor, head: tensor, TILE: constexpr, CFG: constexpr) -> tl.tuple:
-    parts = load_parts(_parameter_rows(pointer, head, TILE), TILE, CFG.source_order)
-    return [widen(part) for part in parts]
+def load_parameter(
+    inputs: tl.tuple, head: tensor, INDEX: constexpr, TILE: constexpr, CFG: constexpr
+) -> tl.tuple:
+    """In fp32, or no parts if there is none."""
+    parts: tl.tuple = ()
+    if INDEX is not None:
+        # In the tile's own shape, or Triton would move the heads to the threads that loaded this.
+        tokens = tl.arange(0, TILE.block_tokens)[None, :, None]
+        at = _parameter_rows(inputs[INDEX] + 0 * tokens, head, TILE)
+        parts = [widen(part) for part in load_parts(at, TILE, CFG.source_order)]
+    return parts
 
 
 @triton.jit
@@ -79,9 +87,10 @@ def _scaled(parts: tl.tuple, weight: tl.tuple, TILE: constexpr) -> tl.tuple:
 
 @triton.jit
 def normalize(
-    x: tl.tuple, weight: tl.tuple, live: tensor, eps: tensor, TILE: constexpr
+    x: tl.tuple, weight: tl.tuple, bias: tl.tuple, live: tensor, eps: tensor, TILE: constexpr
 ) -> tl.tuple:
-    return _scaled(_standardize(x, live, eps, TILE)[0], weight, TILE)
+    y = _scaled(_standardize(x, live, eps, TILE)[0], weight, TILE)
+    return y if TILE.piece.bias is None else add(y, bias)
 
 
 @triton.jit
@@ -90,6 +99,7 @@ def normalize_backward(
 ) -> tl.tuple:
     """The gradient of x, and the terms of the weight's."""
     unit, inverse = _standardize(x, live, eps, TILE)
+    grad = [widen(part) for part in grad]
     dx = _scaled(grad, weight, TILE)
     along = _mean(multiply(dx, unit), TILE)
     if TILE.piece.norm.kind == "layer":
@@ -98,7 +108,7 @@ def normalize_backward(
 
 
 @triton.jit
-def store_partial_sums(
+def store_sums(
     pointer: tensor, row: tensor, head: tensor, sums: tl.tuple, TILE: constexpr, CFG: constexpr
 ) -> None:
     """Write one program's share of a parameter's gradient. Only a norm across heads has tiles of

@@ -1,8 +1,8 @@
 """What the RoPE kernels are compiled for, and how each piece is cut into tiles.
 
-A tile is [heads, tokens, channels], and its tables are [1, tokens, pairs], so that the heads share
-each cos and sin. Most programs load one small tile, rotate it and store it. Only sums take a loop.
-Nothing here depends on the number of tokens.
+A tile is [heads, tokens, channels], mostly of one head, so that it has the tables' shape and Triton
+moves nothing between threads. A program takes the tiles of a few heads. Each thread keeps the same
+channels of the same token through them, and takes their cos and sin once.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from ...ops.rope.spec import Piece, Spec
 HALVES, ADJACENT, SPACED = range(3)
 """Orders: where the two channels of a pair lie. Spaced pairs are adjacent after MLA's gathering."""
 
-_THREAD_BYTES = 64
-"""What a thread loads, to have enough in flight at full occupancy."""
+_THREAD_BYTES = 128
+"""What a thread loads before it stores. More would make programs slow to start and to finish."""
 _MAX_THREAD_CHANNELS = 64
-_MAX_HEAD_STEPS = 16
+_HEAD_STEPS, _TOKEN_STEPS = 16, 32
+"""The longest loops. Each program that sums writes a row of partial sums."""
 _STAGED_BYTES = 64 << 10
 """Shared memory for tiles that a loop fetches ahead. NVIDIA's GPUs have 99 KiB or more."""
 
@@ -65,10 +66,16 @@ class Tile:
     block_heads: int
     block_tokens: int
     head_steps: int
-    """Blocks of heads that one program loops over."""
+    token_steps: int
+    """How many tiles a program takes along each axis."""
     head_programs: int
     stages: int
-    """Of that loop's pipeline, or of the loop over tokens."""
+    """Of the pipeline in a norm's backward pass."""
+    joined: bool
+    """Both halves of the rotary slice move in one access, which halves a thread's channels."""
+    weight: int | None
+    bias: int | None
+    """Their places among the inputs."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +97,6 @@ class Config:
 
     tasks: tuple[Task, ...]
     run_tokens: int
-    token_loop: bool
-    """A program takes several runs, to sum the gradients of weights that span all heads."""
     tables: tuple[Access, ...]
     source_order: int
     table_order: int
@@ -107,28 +112,19 @@ class Config:
 
 @functools.cache
 def configure(
-    spec: Spec,
-    accesses: tuple[Any, ...],
-    tables: tuple[Access, ...],
-    adjacent_heads: bool,
-    sum_heads: bool,
-    rocm: bool,
+    spec: Spec, accesses: tuple[Any, ...], tables: tuple[Access, ...], table_grads: bool, rocm: bool
 ) -> tuple[Config, int]:
-    """The constants and the number of warps. With `sum_heads`, a program takes all heads."""
-    warps = min(next_power_of_2(max(map(held_channels, spec.pieces))) // (32 * 32), 16)
-    # Threads hold more of a partly rotated head, so fewer of them make a tile.
-    partial = any(p.rotary_start is not None and p.channels > spec.rotary_dim for p in spec.pieces)
-    warps = max(warps, 2 if partial else 4)
-    max_heads = 16 if adjacent_heads else 4
-    tiles = [_tile(spec, piece, warps, max_heads, sum_heads, rocm) for piece in spec.pieces]
-    run_tokens, tasks, end = max(tile.block_tokens for tile in tiles), [], 0
-    for tile, access in zip(tiles, accesses, strict=True):
-        first, end = end, end + run_tokens // tile.block_tokens * tile.head_programs
+    """The constants, and the number of warps."""
+    warps = min(max(next_power_of_2(max(map(held_channels, spec.pieces))) // (32 * 32), 2), 16)
+    tiles = [_tile(spec, piece, 32 * warps, table_grads, rocm) for piece in spec.pieces]
+    tokens = [tile.block_tokens * tile.token_steps for tile in tiles]
+    tasks, end = [], 0
+    for tile, count, access in zip(tiles, tokens, accesses, strict=True):
+        first, end = end, end + max(tokens) // count * tile.head_programs
         tasks.append(Task(tile, first, end, *access))
     config = Config(
         tuple(tasks),
-        run_tokens,
-        spec.backward and any(piece.norm and piece.norm.across_heads for piece in spec.pieces),
+        max(tokens),
         tables,
         *_orders(spec),
         spec.rotation.per_pair,
@@ -156,47 +152,53 @@ def _orders(spec: Spec) -> tuple[int, int, int]:
     return source, plain, gathered if rotation.restore_order else plain
 
 
-def _tile(
-    spec: Spec, piece: Piece, warps: int, max_heads: int, sum_heads: bool, rocm: bool
-) -> Tile:
-    heads, item_size, threads = piece.groups * piece.heads, spec.dtype.itemsize, 32 * warps
+def _tile(spec: Spec, piece: Piece, threads: int, table_grads: bool, rocm: bool) -> Tile:
+    heads, item_size = piece.groups * piece.heads, spec.dtype.itemsize
     pairs = 0 if piece.rotary_start is None else spec.rotary_dim // 2
     start, block_pairs = piece.rotary_start or 0, next_power_of_2(pairs)
-    pair_access = block_pairs * (1 if HALVES in _orders(spec) else 2)
+    norm_backward = spec.backward and piece.norm is not None
+    joined = norm_backward and pairs == block_pairs and 4 * pairs <= piece.channels
+    pair_access = block_pairs * (1 if HALVES in _orders(spec) and not joined else 2)
     # Where all of a norm's accesses are equally wide, a head stays within the same threads.
     block = pair_access if piece.norm else 0
     chunks = _chunks(0, start, block) + _chunks(start + 2 * pairs, piece.channels, block)
     widths = tuple(chunk.block for chunk in chunks)
-    blocks = (block_pairs,) * 2 + widths if pairs else widths
-    channels = sum(blocks)
+    blocks = (block_pairs, block_pairs, *widths) if pairs else widths
 
     # A row is one head of one token. These many give every thread 16 bytes of each access.
     rows = threads * 16 // (item_size * min((pair_access, *widths) if pairs else widths))
-    rows = max(min(rows, threads * _MAX_THREAD_CHANNELS // next_power_of_2(channels)), 1)
-    norm_backward = spec.backward and piece.norm is not None
-    sum_heads = sum_heads or (spec.backward and piece.shared)
-    if not norm_backward and (not pairs or heads % 4 == 0):  # Else tables or sums fill registers.
-        # A norm's backward pass lowers the occupancy of its whole launch.
-        crowded = spec.backward and any(other.norm for other in spec.pieces)
-        wanted = threads * _THREAD_BYTES * (1 + crowded)
-        rows = max(rows, wanted // (item_size * next_power_of_2(channels)))
-
-    head_steps = 1
-    if piece.norm and piece.norm.across_heads:
-        block_heads = next_power_of_2(heads)
-    elif norm_backward:
-        block_heads, head_steps = 1, cdiv(heads, cdiv(heads, _MAX_HEAD_STEPS))
-    else:
-        block_heads = min(rows, next_power_of_2(heads) if sum_heads else max_heads)
-        while -heads % block_heads > heads / 8:
-            block_heads //= 2
-        head_steps = cdiv(heads, block_heads) if sum_heads else 1
+    rows = max(min(rows, threads * _MAX_THREAD_CHANNELS // next_power_of_2(sum(blocks))), 1)
+    across, shared = piece.norm and piece.norm.across_heads, spec.backward and piece.shared
+    block_heads = next_power_of_2(heads) if across else 1
+    if shared:
+        block_heads = min(next_power_of_2(heads), rows)
     block_tokens = max(rows // block_heads, 1)
-    staged = 2 * block_heads * block_tokens * channels * item_size
-    stages = 3 if norm_backward and 2 * staged <= _STAGED_BYTES and not rocm else 1
-    programs = cdiv(heads, block_heads * head_steps)
+    tile_bytes = block_heads * block_tokens * sum(blocks) * item_size
+
+    if shared:
+        most_steps = heads
+    elif norm_backward or table_grads:
+        most_steps = _HEAD_STEPS
+    else:
+        # A norm's backward pass lowers the occupancy of its launch, which larger loads make up for.
+        crowded = spec.backward and any(other.norm for other in spec.pieces)
+        most_steps = min(max(threads * _THREAD_BYTES * (1 + crowded) // tile_bytes, 1), 8)
+    programs = cdiv(heads, block_heads * most_steps)
     return Tile(
-        piece, heads, pairs, chunks, blocks, block_heads, block_tokens, head_steps, programs, stages
+        piece,
+        heads,
+        pairs,
+        chunks,
+        blocks,
+        block_heads,
+        block_tokens,
+        head_steps=cdiv(heads, block_heads * programs),
+        token_steps=_TOKEN_STEPS if norm_backward and across else 1,
+        head_programs=programs,
+        stages=1 if rocm else 1 + min(_STAGED_BYTES // (2 * tile_bytes), 3),
+        joined=joined,
+        weight=piece.weight.tensor if piece.weight else None,
+        bias=piece.bias.tensor if piece.bias else None,
     )
 
 
