@@ -5,6 +5,7 @@ Importing this package patches nothing, and loads neither Megatron nor a kernel 
 
 from .errors import ParametersInvalid
 from .megatron import patch_all, unpatch_all
+from .models import patch_model, unpatch_model
 from .ops.norm import gated_residual, gated_residual_norm, layernorm_scale_shift
 from .ops.rope.standalone import (
     qk_norm_rope,
@@ -23,9 +24,11 @@ __all__ = [
     "gated_residual_norm",
     "layernorm_scale_shift",
     "patch_all",
+    "patch_model",
     "qk_norm_rope",
     "rotary_mul",
     "rotary_mul_backward",
     "rotary_position_embedding",
     "unpatch_all",
+    "unpatch_model",
 ]

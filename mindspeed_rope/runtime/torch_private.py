@@ -71,7 +71,7 @@ def version(tensor: Tensor) -> int | None:
 _modules = torch.nn.modules.module
 
 
-def calls_forward_only(module: Any, but_pre_hooks: bool = False) -> bool:
+def calls_forward_only(module: Any, but_pre_hooks: bool = False, but_forward: bool = False) -> bool:
     """Whether `module(...)` runs its class's `forward` and nothing else. If unsure, it does not."""
     try:
         return not (
@@ -83,7 +83,7 @@ def calls_forward_only(module: Any, but_pre_hooks: bool = False) -> bool:
             or _modules._global_forward_pre_hooks
             or _modules._global_backward_hooks
             or _modules._global_backward_pre_hooks
-            or "forward" in module.__dict__
+            or ("forward" in module.__dict__ and not but_forward)
             or type(module).__call__ is not torch.nn.Module.__call__
         )
     except AttributeError:

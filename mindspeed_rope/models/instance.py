@@ -1,0 +1,101 @@
+"""Give one module instance another `forward`, beneath any hooks that wrap it, and take it away."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from ..runtime import settings
+from ..runtime.torch_private import jit_tracing
+from .source import Unfusable
+
+_SWITCH = "_mindspeed_rope_fused"
+"""An attribute without which a fused `forward` is the class's, whoever may still hold it."""
+
+_forwards: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+
+
+def make_forward(cls: Any, fused: Callable[..., Any]) -> Callable[..., Any]:
+    """`fused`, for as long as it is wanted. Compilers and tracers get the class's own code."""
+    original = cls.forward
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        current = type(self).forward
+        if is_compiling() or current is not original or _SWITCH not in self.__dict__:
+            return current(self, *args, **kwargs)
+        if jit_tracing() or settings.current().rounding == "eager":
+            return current(self, *args, **kwargs)
+        return fused(self, *args, **kwargs)
+
+    # Dynamo limits the recompilations of a code object, so each class needs its own.
+    forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}_forward")
+    functools.update_wrapper(forward, original)
+    forward.__name__ = "forward"  # pickle stores a method by name, and so drops the patch.
+    _forwards.add(forward)
+    return forward
+
+
+def _is_ours(method: Any) -> bool:
+    return type(method) is MethodType and method.__func__ in _forwards
+
+
+def _is_class_forward(module: Any, method: Any) -> bool:
+    return method == MethodType(type(module).forward, module)
+
+
+def has_own_forward(module: Any) -> bool:
+    """Whether `module.forward` is its class's or ours."""
+    method = module.__dict__.get("forward")
+    return method is None or _is_ours(method) or _is_class_forward(module, method)
+
+
+def _slots(module: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the innermost `forward` may be kept: by the module, by accelerate or by diffusers."""
+    yield vars(module), "forward"
+    yield vars(module), "_old_forward"
+    for link in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
+        yield vars(link), "forward"
+        yield vars(link), "original_forward"
+
+
+def install(module: Any, forward: Callable[..., Any]) -> None:
+    """It is a bound method, which `deepcopy` binds to the copy."""
+    vars(module).setdefault("forward", MethodType(type(module).forward, module))
+    slots = [(at, name) for at, name in _slots(module) if _is_class_forward(module, at.get(name))]
+    if not slots:
+        raise Unfusable("something else has replaced its forward")
+    for holder, name in slots:
+        holder[name] = MethodType(forward, module)
+    vars(module)[_SWITCH] = True
+    vars(module)[_REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+
+
+def remove(module: Any) -> bool:
+    """Whether there was anything to remove."""
+    if not vars(module).pop(_SWITCH, False):
+        return False
+    del vars(module)[_REPLICATE]
+    for holder, name in _slots(module):
+        if _is_ours(holder.get(name)):
+            holder[name] = MethodType(type(module).forward, module)
+    if _is_class_forward(module, vars(module).get("forward")):
+        del vars(module)["forward"]
+    return True
+
+
+def _replicate_for_data_parallel(module: Any) -> Any:
+    """`DataParallel` copies a module's attributes, and they would stay bound to the original."""
+    replica = getattr(type(module), _REPLICATE)(module)
+    for name in "forward", _REPLICATE:
+        method = vars(replica).get(name)
+        if type(method) is MethodType and method.__self__ is module:
+            vars(replica)[name] = MethodType(method.__func__, replica)
+    return replica
+
+
+_REPLICATE = _replicate_for_data_parallel.__name__

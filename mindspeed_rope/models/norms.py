@@ -1,0 +1,170 @@
+"""Prove that a module is an RMSNorm or a LayerNorm, and run it in a kernel."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..ops.norm import scale_shift_norm
+from ..ops.norm.spec import MAX_HIDDEN
+from ..ops.rope.api import HeadNorm
+from ..ops.rope.spec import Norm
+from ..runtime.torch_private import calls_forward_only
+from . import instance
+from .pending import Normalized, Residual, force
+from .probing import (
+    DTYPES,
+    PLAIN,
+    Order,
+    Prover,
+    Sample,
+    agree,
+    axis_order,
+    inverse,
+    isolated,
+    output_order,
+    spread,
+)
+from .purity import LAYOUT_NAMES, Purity
+from .source import Unfusable
+
+_ROOTS = frozenset(("layer_norm", "pow", "rms_norm", "rsqrt", "sqrt"))
+_NAMES = LAYOUT_NAMES | _ROOTS | {"bias", "functional", "mean", "nn", "square", "var", "weight"}
+_NAMES |= {"is_torch_npu_available", "npu_rms_norm", "torch_npu"}  # diffusers' RMSNorm.
+
+MIN_ELEMENTS = {"cpu": 1 << 16, "accelerator": 1 << 21}
+"""Below this, torch's own LayerNorm, product and sum take less host time than a fused call."""
+
+
+class NormPlan(NamedTuple):
+    norm: Norm
+    dtype: torch.dtype
+    """Of the result."""
+    order: Order | None
+    keeps_order: bool
+    """The result's axes lie in memory as the input's do."""
+
+
+class ProvenNorm(Prover):
+    """Stands in for norms like `module`. Raises `Unfusable` unless that is a norm."""
+
+    family = "norm"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(type(module).__name__)
+        self.cls, self.forward = type(module), type(module).forward
+        self.purity = Purity(self.forward, _NAMES, module)
+        if not self.purity.used & _ROOTS:
+            raise Unfusable("it takes no square root")
+        self.has_weight, self.has_bias = (name in self.purity.used for name in ("weight", "bias"))
+        parameters = self._parameters(module)
+        shapes = [getattr(parameter, "shape", None) for parameter in parameters]
+        width = (shapes[0] or getattr(module, "normalized_shape", None) or (32,))[-1]
+        samples = [None if shape is None else Sample.on_cpu(width) for shape in shapes]
+        proof = isolated(lambda: self.prove((Sample.on_cpu(2, 4, width), *samples), module))
+        if isinstance(proof, Unfusable):
+            raise proof
+        self.kind = proof.norm.kind
+        self.is_native = bool(self.purity.used & {"layer_norm", "rms_norm"})
+
+    def _parameters(self, module: Any) -> tuple[Any, Any]:
+        weight = getattr(module, "weight", None) if self.has_weight else None
+        return weight, getattr(module, "bias", None) if self.has_bias else None
+
+    def find(self, module: Any, x: Any, widened: bool = False) -> tuple[NormPlan, HeadNorm] | None:
+        """What `module(x)` is, or `module(x.float())` if `widened`, if a kernel can compute it."""
+        if type(x) is not Tensor or is_compiling() or not self.purity.holds():
+            return None
+        device, (weight, bias) = x.device, self._parameters(module)
+        dtype = torch.float32 if widened and x.dtype in DTYPES else x.dtype
+        signature: list[Any] = [(Tensor, x.shape, x.stride(), dtype, device)]
+        for p in weight, bias:
+            if p is not None and (type(p) not in PLAIN or p.device != device):
+                return None
+            signature.append(None if p is None else (Tensor, p.shape, None, p.dtype, device))
+        signature += map(module.__dict__.get, self.purity.settings)
+        plan = self.plan(tuple(signature), device.type, module)
+        return plan and (plan, HeadNorm(plan.norm, weight, bias))
+
+    def prove(self, samples: tuple[Any, ...], subject: Any) -> NormPlan:
+        given = [sample for sample in samples[:3] if sample]
+        if any(sample.dtype not in DTYPES for sample in given):
+            raise Unfusable("it is not in fp32, bf16 or fp16")
+        if not 1 < samples[0].shape[-1] <= MAX_HIDDEN:
+            raise Unfusable(f"its rows do not have 2 to {MAX_HIDDEN} channels")
+        if any(sample.shape != samples[0].shape[-1:] for sample in given[1:]):
+            raise Unfusable("its parameters do not have one entry for each channel")
+
+        settings = [getattr(subject, name) for name in self.purity.settings]
+        epsilons = [value for value in settings if isinstance(value, float) and value >= 0]
+        epsilons = epsilons or [torch.finfo(torch.float32).eps]  # torch.nn.RMSNorm's default.
+        norms = [Norm(*n) for n in itertools.product(("rms", "layer"), epsilons, (False, True))]
+        generator, stand_in = torch.Generator().manual_seed(0), copy.copy(subject)
+        for exact in True, False:
+            x, weight, bias = (sample and sample.draw(generator, exact) for sample in samples[:3])
+            vars(stand_in).update(weight=weight, bias=bias)
+            before = (spread(x) if exact else x).clone()
+            y = self.forward(stand_in, x)
+            if not isinstance(y, Tensor) or y.shape != x.shape or not torch.equal(x, before):
+                raise Unfusable("it does not return a new tensor of its input's shape")
+            norms = [n for n in norms if agree(y, _expected(n, x, weight, bias), exact)]
+        if not norms or y.dtype not in DTYPES:
+            raise Unfusable("on a probe it is neither an RMSNorm nor a LayerNorm")
+        if len({norm.eps for norm in norms}) > 1:
+            raise Unfusable("a probe cannot tell which of its settings is the epsilon")
+        keeps_order = axis_order(y.shape, y.stride()) == samples[0].order
+        return NormPlan(norms[0], y.dtype, output_order(y), keeps_order)
+
+    def alone(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """The `forward` of a patched RMSNorm."""
+        found = self.find(module, args[0]) if len(args) == 1 and not kwargs else None
+        if not found or (self.is_native and not args[0].is_cpu):  # There torch has a kernel.
+            return self.forward(module, *args, **kwargs)
+        (norm, dtype, order, _), (_, weight, bias) = found
+        x = widened_to(args[0] if order is None else args[0].permute(order), dtype)
+        if norm.zero_centered and weight is not None:
+            rows = x if x.ndim == 3 else x.reshape(1, x.shape[:-1].numel(), x.shape[-1])
+            y = scale_shift_norm(rows, None, None, weight, bias, norm.eps, norm.kind)
+            y = y if rows is x else y.view(x.shape)
+        else:
+            y = scale_shift_norm(x, weight, bias, None, None, norm.eps, norm.kind)
+        y = y if y.dtype is dtype else y.to(dtype)
+        return y if order is None else y.permute(inverse(order))
+
+    def defer(self, module: Any, source: Any, widened: bool = False) -> Any:
+        """`module(source)`, pending unless somebody has hooked or replaced the module."""
+        x = source.x if type(source) is Residual else source
+        if (self.kind == "rms" or is_large(x)) and self._can_bypass(module):
+            found = self.find(module, x, widened)
+            if found and found[0].keeps_order:
+                return Normalized(module, source, widened, x, found[1], found[0])
+        x = force(source)
+        return module(x.float() if widened else x)
+
+    def _can_bypass(self, module: Any) -> bool:
+        same = type(module) is self.cls and self.cls.forward is self.forward
+        return same and calls_forward_only(module, False, True) and instance.has_own_forward(module)
+
+
+def is_large(x: Any) -> bool:
+    return type(x) is Tensor and x.numel() >= MIN_ELEMENTS["cpu" if x.is_cpu else "accelerator"]
+
+
+def widened_to(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Kernels round to their input's dtype, which must not be coarser than the model's result."""
+    return x if x.dtype is dtype else x.float()
+
+
+def _expected(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x.cpu().double()
+    if norm.kind == "layer":
+        x = x - x.mean(-1, keepdim=True)
+    x = x / (x.square().mean(-1, keepdim=True) + norm.eps).sqrt()
+    if weight is not None:
+        x = x * (weight.cpu().double() + norm.zero_centered)
+    return x if bias is None else x + bias.cpu().double()
