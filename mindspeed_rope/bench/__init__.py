@@ -21,7 +21,7 @@ from ..errors import ParametersInvalid
 from .case import Case, Plan
 from .timing import Result, measure
 
-MODULES = ("dispatcher", "layers", "standalone", "norms", "patterns")
+MODULES = ("dispatcher", "layers", "standalone", "norms", "patterns", "models")
 
 
 def _parser() -> argparse.ArgumentParser:

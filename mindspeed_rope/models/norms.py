@@ -141,7 +141,7 @@ class ProvenNorm(Prover):
         x = source.x if type(source) is Residual else source
         if (self.kind == "rms" or is_large(x)) and self._can_bypass(module):
             found = self.find(module, x, widened)
-            if found and found[0].keeps_order:
+            if found:
                 return Normalized(module, source, widened, x, found[1], found[0])
         x = force(source)
         return module(x.float() if widened else x)

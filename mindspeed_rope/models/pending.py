@@ -51,7 +51,7 @@ class Normalized(Pending):
         self, module: Any, source: Any, widened: bool, x: Tensor, norm: HeadNorm, plan: Any
     ) -> None:
         self.module, self.source, self.widened = module, source, widened
-        self.x, self.norm, self.dtype, self.order = x, norm, plan.dtype, plan.order
+        self.x, self.norm, self.plan = x, norm, plan
 
     def compute(self) -> Any:
         x = force(self.source)
@@ -67,7 +67,7 @@ class Viewed(Normalized):
 
     def __init__(self, of: Normalized, method: str, args: Any, x: Tensor, head_axis: int) -> None:
         self.of, self.method, self.args, self.head_axis = of, method, args, head_axis
-        self.source, self.x, self.norm, self.dtype = x, x, of.norm, of.dtype
+        self.source, self.x, self.norm, self.plan = x, x, of.norm, of.plan
 
     def compute(self) -> Any:
         return getattr(force(self.of), self.method)(*self.args)
@@ -88,7 +88,8 @@ class Joined(Pending):
 
 def is_plain_norm(item: Any) -> bool:
     """Whether a kernel may still normalize `item.x` in place of this."""
-    return isinstance(item, Normalized) and type(item.source) is Tensor and item.is_open()
+    plain = isinstance(item, Normalized) and type(item.source) is Tensor
+    return plain and item.plan.keeps_order and item.is_open()
 
 
 VIEWS = ("transpose", "unflatten", "view", "reshape")
@@ -116,7 +117,7 @@ def cat(parts: Sequence[Any], dim: int = 0) -> Any:
     """`torch.cat`, which stays pending if all its parts are."""
     if all(is_plain_norm(part) and not part.head_axis for part in parts):
         axis = dim - parts[0].x.ndim if dim >= 0 else dim
-        kinds = {(p.x.shape[:axis], p.x.shape[axis + 1 :], p.dtype, p.x.device) for p in parts}
+        kinds = {(p.x.shape[:axis], p.x.shape[axis + 1 :], p.plan.dtype, p.x.device) for p in parts}
         if axis < -1 and len(kinds) == 1:
             return Joined(parts, axis)
     return torch.cat([force(part) for part in parts], dim)

@@ -30,8 +30,8 @@ def modulate(normalized: Any, terms: tuple[Any, ...], like: Any = None) -> Any:
     """`normalized * (1 + scale) + shift`, if `terms` has those two, and then `.type_as(like)`."""
     like = like.x if type(like) is Residual else force(like)
     if type(normalized) is Normalized and normalized.value is None:
-        x, dtype = normalized.x, normalized.dtype
-        if x.ndim == 3 and normalized.order is None and all(_modulates(term, x) for term in terms):
+        x, dtype = normalized.x, normalized.plan.dtype
+        if x.ndim == 3 and normalized.plan.order is None and all(_modulates(term, x) for term in terms):
             for term in terms:
                 dtype = torch.promote_types(dtype, term.dtype)
             dtype = dtype if like is None else like.dtype
@@ -51,7 +51,8 @@ def _fused(normalized: Normalized, dtype: torch.dtype, scale: Any = None, shift:
     if type(source) is Residual and source.value is None and source.x.dtype is dtype:
         source.value, y = residual_norm(source.x, source.branch, source.gate, *rest)
         return y
-    y = scale_shift_norm(widened_to(force(source), dtype), *rest)
+    x = widened_to(force(source), dtype)
+    y = scale_shift_norm(x if x.stride(-1) == 1 else x.contiguous(), *rest)
     return y if y.dtype is dtype else y.to(dtype)
 
 

@@ -99,17 +99,16 @@ def _can_share(proof: Proof, q: Sequence[int], k: Sequence[int]) -> bool:
 def _signature(args: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...] | None:
     """A `Prover`'s signature, or None for an unknown kind of argument. Collects the tensors."""
     signature: list[Any] = []
-    arg: Any
     for arg in args:
         if isinstance(arg, Pending):
             if is_plain_norm(arg):
-                signature.append((Tensor, arg.x.shape, arg.x.stride(), arg.dtype, arg.x.device))
+                signature.append((Tensor, arg.x.shape, arg.x.stride(), arg.plan.dtype, arg.x.device))
                 tensors.append(arg)
                 continue
             if type(arg) is Joined and arg.value is None and all(p.is_open() for p in arg.parts):
                 first, shape = arg.parts[0], list(arg.parts[0].x.shape)
                 shape[arg.axis] = sum(part.x.shape[arg.axis] for part in arg.parts)
-                signature.append((Tensor, tuple(shape), None, first.dtype, first.x.device))
+                signature.append((Tensor, tuple(shape), None, first.plan.dtype, first.x.device))
                 tensors.append(arg)
                 continue
             arg = force(arg)

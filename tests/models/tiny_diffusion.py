@@ -86,9 +86,8 @@ SPECIAL = {
         {"hidden_states": SEQUENCE, "timestep_r": TIME, "context_latents": SEQUENCE},
     ),
     "AnyFlow": ({}, ANYFLOW),
-    "AnyFlowFAR": ({}, ANYFLOW | {"chunk_partition": [1, 1]}),
     "BriaFibo": ({"text_encoder_dim": 32}, {"text_encoder_layers": [randn(2, 6, 32)] * 2}),
-    "BriaFibo2": ({"injection_layer_ids": (0,), "perceiver_num_layers": 1}, {}),
+    "BriaFibo2": ({"injection_layer_ids": (0,), "perceiver_num_layers": 1}, {"encoder_attention_mask": None}),
     "CogVideoX": (COGVIDEO, FRAMES_FIRST | TABLES),
     "ConsisID": (COGVIDEO, FRAMES_FIRST | TABLES),
     "Cosmos": ({"concat_padding_mask": False}, {}),
@@ -120,7 +119,8 @@ SPECIAL = {
     ),
     "HunyuanVideoFramepack": (
         {"has_image_proj": True, "has_clean_x_embedder": True},
-        {"image_embeds": TEXT, "indices_latents": torch.arange(2)},
+        {"image_embeds": TEXT, "indices_latents": torch.arange(2)}
+        | {"latents_clean": VIDEO, "indices_latents_clean": torch.arange(2)},
     ),
     "Ideogram4": IDEOGRAM,
     "Ideogram46": IDEOGRAM,
@@ -130,7 +130,6 @@ SPECIAL = {
     ),
     "Kandinsky5": ({}, CHANNELS_LAST | POSITIONS | {"text_rope_pos": torch.arange(6)}),
     "Kandinsky6": ({}, {"hidden_states": randn(2, 2, 4, 4, 129)}),
-    "Kandinsky6SR": ({}, {"hidden_states": randn(2, 2, 8, 8, 129)}),
     "Krea2": (
         {"num_text_layers": 1, "text_num_attention_heads": 2},
         {"hidden_states": SEQUENCE, "encoder_hidden_states": TEXT[:, :, None], "position_ids": ids(22)},
@@ -164,11 +163,7 @@ SPECIAL = {
     "PRX": ({"axes_dim": [16, 16]}, {}),
     "Prior": ({"num_embeddings": 6}, {"hidden_states": POOLED}),
     "QwenImage21": ({}, {"img_mask": torch.tensor([[False] * 6 + [True] * 4] * 2)}),
-    "RFD4Proteina": (
-        {"nlayers": 2, "nheads": 2, "dim_cond": 64, "tri_mult_c": 16},
-        {"bb_ca": TEXT[..., :3], "local_latents": TEXT, "padding_mask": MASK}
-        | {"bb_ca_time": TIME, "local_latents_time": TIME},
-    ),
+    "SanaWM": ({}, {"timestep": torch.ones(2, 1, 2)}),
     "SanaWMLTX2Refiner": (
         {},
         {"hidden_states": SEQUENCE, "timestep": randn(2, 16), "video_rotary_emb": (SEQUENCE, SEQUENCE + 1)},

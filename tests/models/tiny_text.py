@@ -57,7 +57,6 @@ FIELDS = {
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "ministral": {"head_dim": 32},
     "nemotron": {"num_key_value_heads": 2},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "bamba": {"attn_layer_indices": [1]},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "n_mamba_heads": 2},
