@@ -41,7 +41,9 @@ def cases(plan: Plan) -> Iterator[Case]:
         if on_cpu:
             heads, feed_forward, most = 4, 4 * feed_forward // heads, 2048
         shapes = [(1, 1), (1, most), *([(1, 16), (1, 128), (1, 512)] * plan.full)]
-        shapes += [(plan.rng.randint(1, 2), plan.rng.randint(2, 1024)) for _ in range(1 + plan.full)]
+        shapes += [
+            (plan.rng.randint(1, 2), plan.rng.randint(2, 1024)) for _ in range(1 + plan.full)
+        ]
         for batch, tokens in shapes:
             for backward in (False, True) if tokens > 1 or plan.full else (False,):
                 size = Size(batch, tokens, heads, feed_forward)

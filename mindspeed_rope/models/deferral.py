@@ -94,7 +94,9 @@ class Deferral:
                 return self.call(pending.view, node, x, ast.Constant(name), *node.args), names
         elif name == "cat" and self.function.__globals__.get(getattr(owner, "id", "")) is torch:
             parts: Any = node.args[0] if node.args else None
-            if isinstance(parts, (ast.List, ast.Tuple)) and all(k.arg == "dim" for k in node.keywords):
+            if isinstance(parts, (ast.List, ast.Tuple)) and all(
+                k.arg == "dim" for k in node.keywords
+            ):
                 found = [self.norm(part, overwritten) for part in parts.elts]
                 parts.elts = [part for part, _ in found]
                 if names := [name for _, names in found for name in names]:
@@ -167,7 +169,9 @@ class Deferral:
         names = {name for _, name in self._ends}
         force = functools.partial(self.call, pending.force)
         for parent in list(syntax.walk(*self.body)):
-            for field, value in ast.iter_fields(parent) if not isinstance(parent, syntax.SCOPES) else ():
+            for field, value in (
+                ast.iter_fields(parent) if not isinstance(parent, syntax.SCOPES) else ()
+            ):
                 children = [
                     force(x, x) if self._must_force(x, names) else x
                     for x in (value if isinstance(value, list) else [value])

@@ -11,7 +11,7 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from ..runtime import settings
-from ..runtime.torch_private import jit_tracing
+from ..runtime.torch_private import constant_when_compiled, jit_tracing
 from .source import Unfusable
 
 _SWITCH = "_mindspeed_rope_fused"
@@ -24,9 +24,15 @@ def make_forward(cls: Any, fused: Callable[..., Any]) -> Callable[..., Any]:
     """`fused`, for as long as it is wanted. Compilers and tracers get the class's own code."""
     original = cls.forward
 
+    @constant_when_compiled  # Dynamo cannot look into a class that is allowed in its graphs.
+    def is_unchanged() -> bool:
+        return cls.forward is original
+
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() and is_unchanged():
+            return original(self, *args, **kwargs)
         current = type(self).forward
-        if is_compiling() or current is not original or _SWITCH not in self.__dict__:
+        if current is not original or _SWITCH not in self.__dict__:
             return current(self, *args, **kwargs)
         if jit_tracing() or settings.current().rounding == "eager":
             return current(self, *args, **kwargs)

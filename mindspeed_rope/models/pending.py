@@ -96,7 +96,7 @@ VIEWS = ("transpose", "unflatten", "view", "reshape")
 
 
 def view(item: Any, method: str, *args: Any) -> Any:
-    """`item.method(*args)`. It stays pending if it keeps the norm's rows or cuts them into heads."""
+    """`item.method(*args)`. Still pending if it keeps the norm's rows or cuts them into heads."""
     if is_plain_norm(item):
         x, head_axis = item.x, item.head_axis
         if method == "transpose":

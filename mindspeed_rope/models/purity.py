@@ -20,16 +20,16 @@ from .source import Unfusable, nested_code
 SMALL = 4
 """No number in the function may be larger, so all sizes beyond this one are alike to it."""
 
-LAYOUT_NAMES = frozenset(
-    """Tensor bfloat16 cat chunk clone concat contiguous device dim double dtype empty_like expand
-    flatten float float16 float32 float64 movedim ndim permute promote_types repeat
+_LAYOUT = """Tensor bfloat16 cat chunk clone concat contiguous device dim double dtype empty_like
+    expand flatten float float16 float32 float64 movedim ndim permute promote_types repeat
     repeat_interleave reshape shape size split squeeze stack to transpose type type_as unbind
-    unflatten unsqueeze view view_as""".split()  # noqa: SIM905
-)
-_BUILTINS = frozenset(
-    """AssertionError NotImplementedError RuntimeError TypeError ValueError enumerate int isinstance len list
-    range tuple zip""".split()  # noqa: SIM905
-)
+    unflatten unsqueeze view view_as"""
+LAYOUT_NAMES = frozenset(_LAYOUT.split())
+"""Attributes of torch and of tensors that only move, convert or describe values."""
+_ERRORS = AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError
+_BUILTINS = {
+    f.__name__ for f in (*_ERRORS, enumerate, int, isinstance, len, list, range, tuple, zip)
+}
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 _PLAIN = (bool, int, float, str, tuple, torch.dtype, type(None))
 
@@ -80,7 +80,7 @@ class Purity:
                     self._check_attribute(step.argval)
 
     def _behind_hub_wrapper(self, wrapper: Any) -> Any:
-        """The `kernels` package wraps a function in a module, so that `kernelize` can replace it."""
+        """The `kernels` package wraps a function in a module, for `kernelize` to replace."""
         found = inspect.getclosurevars(type(wrapper).forward)
         self._bindings.append((vars(wrapper).get, "forward", None))
         choices = [value for value in found.globals.values() if isinstance(value, ContextVar)]

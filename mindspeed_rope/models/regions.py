@@ -1,4 +1,4 @@
-"""A norm with its modulation, and a gated residual: in a kernel, or else as the model spells them."""
+"""A norm with its modulation, and a gated residual: in a kernel, or as the model has them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from ..ops.norm.spec import MAX_HIDDEN
 from .norms import is_large, widened_to
 from .pending import Normalized, Residual, force
 from .probing import DTYPES, PLAIN, has_kernels
-
 
 
 def _modulates(factor: Any, x: Tensor) -> bool:
@@ -31,7 +30,11 @@ def modulate(normalized: Any, terms: tuple[Any, ...], like: Any = None) -> Any:
     like = like.x if type(like) is Residual else force(like)
     if type(normalized) is Normalized and normalized.value is None:
         x, dtype = normalized.x, normalized.plan.dtype
-        if x.ndim == 3 and normalized.plan.order is None and all(_modulates(term, x) for term in terms):
+        if (
+            x.ndim == 3
+            and normalized.plan.order is None
+            and all(_modulates(term, x) for term in terms)
+        ):
             for term in terms:
                 dtype = torch.promote_types(dtype, term.dtype)
             dtype = dtype if like is None else like.dtype
@@ -61,7 +64,13 @@ def residual(x: Any, a: Any, b: Any, widened: tuple[bool, ...], like: Any = None
 
     The result is pending if a kernel can compute it.
     """
-    if not is_compiling() and is_large(x) and x.ndim == 3 and x.is_contiguous() and x.dtype in DTYPES:
+    if (
+        not is_compiling()
+        and is_large(x)
+        and x.ndim == 3
+        and x.is_contiguous()
+        and x.dtype in DTYPES
+    ):
         branch, gate = (a, b) if getattr(a, "shape", None) == x.shape else (b, a)
         if _modulates(gate, x) and _modulates(branch, x) and branch.shape == x.shape:
             if like is None:

@@ -129,7 +129,9 @@ class _Rewriter(ast.NodeTransformer):
     def _method(self, node: Any) -> ast.AST | None:
         """Follow `self.name(...)` into a method or an attention processor."""
         code, name = self.function.__code__, getattr(node.func, "attr", "")
-        if not code.co_argcount or not syntax.is_name(getattr(node.func, "value", None), code.co_varnames[0]):
+        if not code.co_argcount or not syntax.is_name(
+            getattr(node.func, "value", None), code.co_varnames[0]
+        ):
             return None
         owner, function = self.owner, inspect.getattr_static(self.owner, name, None)
         if not isinstance(function, FunctionType):
@@ -158,7 +160,10 @@ class _Rewriter(ast.NodeTransformer):
     def _rotation(self, node: Any) -> ast.AST | None:
         if not node.args or len(node.args) + len(node.keywords) < 2:
             return None
-        name, (function, is_local) = ast.unparse(node.func), source.resolve(self.function, self.tree, node.func)
+        name, (function, is_local) = (
+            ast.unparse(node.func),
+            source.resolve(self.function, self.tree, node.func),
+        )
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         values = []
         for argument in arguments:  # A star is taken to give cos and sin.
@@ -168,11 +173,13 @@ class _Rewriter(ast.NodeTransformer):
             try:
                 if function is None:
                     raise Unfusable("it is not a function that depends on its arguments alone")
-                self._sites[key] = Rotary(function, name, is_local)
-                prove_some_call(function, values, keywords)
+                site = self._sites[key] = Rotary(function, name, is_local)
+                prove_some_call(function, values, keywords, "view_as_complex" in site.purity.used)
             except Unfusable as reason:
                 self._sites[key] = None
-                if _SOUNDS_LIKE_ROPE.search(name) and isinstance(node.func, (ast.Name, ast.Attribute)):
+                if _SOUNDS_LIKE_ROPE.search(name) and isinstance(
+                    node.func, (ast.Name, ast.Attribute)
+                ):
                     self.left[name] = str(reason)
         if self._sites[key] is None:
             return None
@@ -180,7 +187,9 @@ class _Rewriter(ast.NodeTransformer):
         for index, argument in enumerate(node.args[:2]):
             node.args[index], names = self.deferral.norm(argument, self._overwritten)
             self.fused += [QK_NORM] * bool(names)
-        return self.deferral.call(self._sites[key], node, node.func, *node.args, keywords=node.keywords)
+        return self.deferral.call(
+            self._sites[key], node, node.func, *node.args, keywords=node.keywords
+        )
 
 
 def is_torch(function: Any) -> bool:

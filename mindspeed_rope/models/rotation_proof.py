@@ -83,6 +83,8 @@ def _check_call(tensors: list[Tensor], before: list[Tensor], outputs: Sequence[A
     heads, tables = tensors[: len(outputs)], tensors[len(outputs) :]
     if len(outputs) > 2 or not 0 < len(tables) <= 2 or tables[0].shape != tables[-1].shape:
         raise Unfusable("it does not take one or two inputs and then their tables")
+    if any(t.is_complex() for t in (heads if len(tables) == 1 else tensors)):
+        raise Unfusable("it takes complex numbers other than one table")
     if any(getattr(y, "shape", None) != x.shape for x, y in zip(heads, outputs, strict=True)):
         raise Unfusable("its outputs do not have its inputs' shapes")
     if len({x.dim() for x in heads}) > 1 or heads[0].dim() > MAX_AXES:
@@ -133,12 +135,15 @@ def _fits(proof: Proof, tensors: list[Tensor], outputs: Sequence[Tensor], exact:
     return True
 
 
-def prove_some_call(function: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> None:
+def prove_some_call(
+    function: Any, arguments: Sequence[Any], keywords: Sequence[str], try_complex: bool
+) -> None:
     """Raises unless the function is a rotation for some usual values of the `UNKNOWN` arguments."""
 
     def search() -> None:
         reason = "it takes none of the usual inputs and tables"
-        for guess in map(iter, _guesses(sum(argument is UNKNOWN for argument in arguments))):
+        unknown = sum(argument is UNKNOWN for argument in arguments)
+        for guess in map(iter, _guesses(unknown, try_complex)):
             samples = tuple(next(guess, None) if a is UNKNOWN else a for a in arguments)
             try:
                 prove(function, samples, keywords)
@@ -154,12 +159,12 @@ def prove_some_call(function: Any, arguments: Sequence[Any], keywords: Sequence[
         raise refusal
 
 
-def _guesses(count: int) -> Iterator[tuple[Any, ...]]:
+def _guesses(count: int, try_complex: bool) -> Iterator[tuple[Any, ...]]:
     """Inputs have as many heads as tokens, so that either layout fits."""
     for leading, width, x in itertools.product(
         ((1, 3), (3,), (1, 3, 1)), (16, 8), (Sample.on_cpu(1, 3, 3, 16), Sample.on_cpu(1, 3, 16))
     ):
         real = Sample.on_cpu(*leading, width)
-        complex_ = real._replace(dtype=torch.complex64)
-        for tables in (real, real), ((real, real),), (complex_,), (real,):
+        complex_ = [(real._replace(dtype=torch.complex64),)] * try_complex
+        for tables in (real, real), ((real, real),), *complex_, (real,):
             yield from ((x,) * n + tables for n in (2, 1) if n + len(tables) <= count)

@@ -102,7 +102,9 @@ def _signature(args: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...] | Non
     for arg in args:
         if isinstance(arg, Pending):
             if is_plain_norm(arg):
-                signature.append((Tensor, arg.x.shape, arg.x.stride(), arg.plan.dtype, arg.x.device))
+                signature.append(
+                    (Tensor, arg.x.shape, arg.x.stride(), arg.plan.dtype, arg.x.device)
+                )
                 tensors.append(arg)
                 continue
             if type(arg) is Joined and arg.value is None and all(p.is_open() for p in arg.parts):

@@ -1,7 +1,6 @@
 """From a function to its syntax tree, and back to a function with the same globals and closure."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -9,8 +8,8 @@ import functools
 import inspect
 import linecache
 import sys
-from importlib.util import resolve_name
 from collections.abc import Iterator, Mapping
+from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 

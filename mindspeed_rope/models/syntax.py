@@ -92,7 +92,13 @@ def join_gated_residuals(body: list[Any]) -> None:
             continue
         joined = ast.copy_location(ast.BinOp(x, ast.Add(), first.value), second.value)
         later = body[index + 2 :]
-        captured = any(is_name(n, name) for s in walk(*body) if isinstance(s, SCOPES) for n in ast.walk(s))
-        if gated_residual(joined) and not captured and (name in targets(second) or not reads(name, *later)):
+        captured = any(
+            is_name(n, name) for s in walk(*body) if isinstance(s, SCOPES) for n in ast.walk(s)
+        )
+        if (
+            gated_residual(joined)
+            and not captured
+            and (name in targets(second) or not reads(name, *later))
+        ):
             second.value = joined
             del body[index]

@@ -185,7 +185,9 @@ def test_a_lookalike_norm_is_called(norm):
     assert patch_and_compare(randomized(Attention(norm)), inputs())[1] == {"RoPE": 1}
 
 
-@pytest.mark.parametrize("cls", [ChangesInputInPlace, HandsInputOn, ChangesResultInPlace, MaySkipRotation])
+@pytest.mark.parametrize(
+    "cls", [ChangesInputInPlace, HandsInputOn, ChangesResultInPlace, MaySkipRotation]
+)
 def test_a_norm_does_not_wait_past_a_change_in_place(cls):
     model, given = randomized(cls()), inputs()
     with torch.no_grad():
@@ -226,7 +228,9 @@ def test_a_change_after_the_patch_is_followed(change, use, monkeypatch):
 def test_learned_tables_get_their_gradients():
     model = randomized(Attention())
     model.cos, model.sin = map(nn.Parameter, torch.randn(2, 9, 32))
-    expected = outputs_and_gradients(model, given := inputs() | {"cos": model.cos, "sin": model.sin})
+    expected = outputs_and_gradients(
+        model, given := inputs() | {"cos": model.cos, "sin": model.sin}
+    )
     patch_model(model)
     assert_same(outputs_and_gradients(model, given), expected)
 

@@ -89,7 +89,9 @@ def walk(names):
 
 @pytest.mark.slow
 def test_every_causal_text_model():
-    found = [(name, tiny_text.uses_rope(m), counts) for name, m, counts in walk(tiny_text.MODEL_TYPES)]
+    found = [
+        (name, tiny_text.uses_rope(m), counts) for name, m, counts in walk(tiny_text.MODEL_TYPES)
+    ]
     rotary = {name: counts["RoPE"] > 0 for name, uses_rope, counts in found if uses_rope}
     missed = [name for name, fused in rotary.items() if not fused]
     print(f"{len(found)} of {len(tiny_text.MODEL_TYPES)} built, {len(rotary)} with RoPE; {missed=}")

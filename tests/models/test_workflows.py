@@ -53,7 +53,10 @@ def test_only_the_instance_changes_and_unpatching_restores_it(name):
     report = patch_model(model)
     assert all(now == then for now, then in zip(scopes, before, strict=True))
     assert {type(module) for module in model.modules()} == classes
-    assert all(a is b for a, b in zip(model.state_dict(keep_vars=True).values(), state.values(), strict=True))
+    assert all(
+        a is b
+        for a, b in zip(model.state_dict(keep_vars=True).values(), state.values(), strict=True)
+    )
     assert list(model.state_dict()) == list(state)
     assert inspect.signature(model.forward) == inspect.signature(other.forward)
 
@@ -133,7 +136,9 @@ def test_a_norm_that_peft_trains_is_its_own_copy():
 
     (stock, inputs), (model, _) = tiny(), tiny()
     patch_model(model)
-    fuses_like(outputs_and_gradients(with_copied_norm(stock), inputs), with_copied_norm(model), inputs)
+    fuses_like(
+        outputs_and_gradients(with_copied_norm(stock), inputs), with_copied_norm(model), inputs
+    )
 
 
 @BOTH
@@ -284,6 +289,17 @@ def test_a_later_compile_gets_one_graph_of_the_librarys_code(name):
     assert not fuses_like(expected, model, inputs)
 
 
+@pytest.mark.slow
+def test_blocks_that_are_compiled_one_by_one_share_a_graph():
+    model, inputs = build(WAN, num_layers=3)
+    expected, graphs = outputs(model, inputs), []
+    patch_model(model)
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    torch.testing.assert_close(outputs(model, inputs), expected)
+    assert len(graphs) == 1
+
+
 def test_eager_rounding_gives_the_librarys_bits():
     model, inputs = tiny(WAN)
     expected = outputs(model, inputs)
@@ -294,6 +310,8 @@ def test_eager_rounding_gives_the_librarys_bits():
 
 @pytest.mark.slow
 def test_neither_library_is_imported():
-    code = "import sys, torch, mindspeed_rope as m; m.patch_model(torch.nn.RMSNorm(8)); print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    code = "import sys, torch, mindspeed_rope; mindspeed_rope.patch_model(torch.nn.RMSNorm(8))"
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", code + "; print(*sys.modules)"], text=True
+    ).split()
     assert not {"transformers", "diffusers"} & set(loaded)

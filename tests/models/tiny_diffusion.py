@@ -24,7 +24,8 @@ RULES = {
     r"num_(routed_)?experts": 4,
     r"sample_(size|height|width)": 4,
     r"vocab_size": 128,
-    r"(?!.*(freq|time_?step|rope|rotary)).*(_dim|_dim2|channels|hidden_size|intermediate_size)|dim": 64,
+    r"(?!.*(freq|time_?step|rope|rotary)).*(_dim|_dim2|channels|hidden_size|intermediate_size)": 64,
+    r"dim": 64,
 }
 AXES = {2: (16, 16), 3: (8, 12, 12), 4: (8, 8, 8, 8)}
 
@@ -87,7 +88,10 @@ SPECIAL = {
     ),
     "AnyFlow": ({}, ANYFLOW),
     "BriaFibo": ({"text_encoder_dim": 32}, {"text_encoder_layers": [randn(2, 6, 32)] * 2}),
-    "BriaFibo2": ({"injection_layer_ids": (0,), "perceiver_num_layers": 1}, {"encoder_attention_mask": None}),
+    "BriaFibo2": (
+        {"injection_layer_ids": (0,), "perceiver_num_layers": 1},
+        {"encoder_attention_mask": None},
+    ),
     "CogVideoX": (COGVIDEO, FRAMES_FIRST | TABLES),
     "ConsisID": (COGVIDEO, FRAMES_FIRST | TABLES),
     "Cosmos": ({"concat_padding_mask": False}, {}),
@@ -132,31 +136,59 @@ SPECIAL = {
     "Kandinsky6": ({}, {"hidden_states": randn(2, 2, 4, 4, 129)}),
     "Krea2": (
         {"num_text_layers": 1, "text_num_attention_heads": 2},
-        {"hidden_states": SEQUENCE, "encoder_hidden_states": TEXT[:, :, None], "position_ids": ids(22)},
+        {
+            "hidden_states": SEQUENCE,
+            "encoder_hidden_states": TEXT[:, :, None],
+            "position_ids": ids(22),
+        },
     ),
     "LTX2Video": (
         {},
-        GRID | {"audio_hidden_states": TEXT, "audio_encoder_hidden_states": TEXT, "audio_num_frames": 6},
+        GRID
+        | {"audio_hidden_states": TEXT, "audio_encoder_hidden_states": TEXT, "audio_num_frames": 6},
     ),
     "LTXVideo": ({}, GRID),
     "Latte": (
-        CROSS | {"patch_size": 2, "caption_channels": 64, "video_length": 2, "norm_type": "ada_norm_single"},
+        CROSS
+        | {
+            "patch_size": 2,
+            "caption_channels": 64,
+            "video_length": 2,
+            "norm_type": "ada_norm_single",
+        },
         {"encoder_attention_mask": None},
     ),
-    "LongCatAudioDiT": ({}, {"hidden_states": SEQUENCE, "attention_mask": MASK.repeat(1, 3)[:, :16]}),
+    "LongCatAudioDiT": (
+        {},
+        {"hidden_states": SEQUENCE, "attention_mask": MASK.repeat(1, 3)[:, :16]},
+    ),
     "LuminaNextDiT2D": (
         {"num_kv_heads": 2},
-        {"image_rotary_emb": torch.polar(torch.ones(4, 4, 16), randn(4, 4, 16)), "cross_attention_kwargs": {}},
+        {
+            "image_rotary_emb": torch.polar(torch.ones(4, 4, 16), randn(4, 4, 16)),
+            "cross_attention_kwargs": {},
+        },
     ),
     "MiniMaxH3": (
         {"rope_freq_dim": 4},
-        MINIMAX | {"video_indices": torch.arange(6, 22), "audio_indices": torch.arange(0), "audio_hidden_states": TEXT[:, :0]},
+        MINIMAX
+        | {
+            "video_indices": torch.arange(6, 22),
+            "audio_indices": torch.arange(0),
+            "audio_hidden_states": TEXT[:, :0],
+        },
     ),
-    "MiniMaxH3Image": ({"rope_freq_dim": 4}, MINIMAX | {"image_indices": torch.arange(6, 22), "pdd_step_index": 0}),
+    "MiniMaxH3Image": (
+        {"rope_freq_dim": 4},
+        MINIMAX | {"image_indices": torch.arange(6, 22), "pdd_step_index": 0},
+    ),
     "MiniMaxMusic3": ({}, AUDIO | {"encoder_hidden_states": SEQUENCE}),
     "MiniMaxMusic3RVQDepthDecoder": ({}, {"inputs_embeds": TEXT}),
     "OmniGen": (
-        {"pad_token_id": 0, "rope_scaling": dict.fromkeys(("short_factor", "long_factor"), [1.0] * 16)},
+        {
+            "pad_token_id": 0,
+            "rope_scaling": dict.fromkeys(("short_factor", "long_factor"), [1.0] * 16),
+        },
         {"input_ids": MASK.long(), "input_img_latents": [], "input_image_sizes": {}}
         | {"attention_mask": torch.ones(2, 11, 11), "position_ids": torch.arange(11).expand(2, -1)},
     ),
@@ -166,23 +198,41 @@ SPECIAL = {
     "SanaWM": ({}, {"timestep": torch.ones(2, 1, 2)}),
     "SanaWMLTX2Refiner": (
         {},
-        {"hidden_states": SEQUENCE, "timestep": randn(2, 16), "video_rotary_emb": (SEQUENCE, SEQUENCE + 1)},
+        {
+            "hidden_states": SEQUENCE,
+            "timestep": randn(2, 16),
+            "video_rotary_emb": (SEQUENCE, SEQUENCE + 1),
+        },
     ),
     "StableAudio3DiT": ({}, AUDIO | {"global_hidden_states": POOLED}),
     "StableAudioDiT": (
         {},
-        AUDIO | {"global_hidden_states": POOLED[:, None], "encoder_attention_mask": None}
+        AUDIO
+        | {"global_hidden_states": POOLED[:, None], "encoder_attention_mask": None}
         | {"rotary_embedding": (randn(17, 16), randn(17, 16) + 1)},
     ),
     "T5FilmDecoder": (
         {"d_model": 64, "d_ff": 64, "input_dims": 64},
-        {"encodings_and_masks": [(TEXT, MASK.float())], "decoder_input_tokens": SEQUENCE, "decoder_noise_time": TIME},
+        {
+            "encodings_and_masks": [(TEXT, MASK.float())],
+            "decoder_input_tokens": SEQUENCE,
+            "decoder_noise_time": TIME,
+        },
     ),
     "": (CROSS, {}),
     "Temporal": (CROSS, {"encoder_hidden_states": randn(32, 6, 64)}),
     "WanAnimate": (
-        {"in_channels": 132, "inject_face_latents_blocks": 1, "motion_encoder_size": 16, "motion_encoder_channel_sizes": dict.fromkeys(("4", "8", "16"), 16)},
-        {"hidden_states": randn(2, 132, 3, 4, 4), "pose_hidden_states": VIDEO, "face_pixel_values": randn(2, 3, 5, 16, 16)},
+        {
+            "in_channels": 132,
+            "inject_face_latents_blocks": 1,
+            "motion_encoder_size": 16,
+            "motion_encoder_channel_sizes": dict.fromkeys(("4", "8", "16"), 16),
+        },
+        {
+            "hidden_states": randn(2, 132, 3, 4, 4),
+            "pose_hidden_states": VIDEO,
+            "face_pixel_values": randn(2, 3, 5, 16, 16),
+        },
     ),
     "WanVACE": ({"vace_layers": [0]}, {"control_hidden_states": VIDEO}),
     "ZImage": ({}, {"x": list(VIDEO), "t": TIME, "cap_feats": list(TEXT)}),
@@ -213,7 +263,7 @@ def diffusion_inputs(model):
         flat = "img_ids" in parameters or "img_shapes" in parameters
         inputs["hidden_states"] = SEQUENCE if flat else VIDEO if "3D" in name else IMAGE
     for argument in parameters:
-        inputs |= {argument: v for rule, v in INPUTS.items() if re.fullmatch(rule, argument)}
+        inputs.update((argument, v) for rule, v in INPUTS.items() if re.fullmatch(rule, argument))
     if not getattr(model.config, "guidance_embeds", False):
         inputs.pop("guidance", None)
     return inputs | _special(name)[1]

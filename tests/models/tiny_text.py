@@ -38,9 +38,23 @@ FIELDS = {
     "blt_local_encoder": {"hidden_size_global": 64},
     "blt_local_decoder": {"hidden_size_global": 64},
     "bailing_hybrid": {"layer_group_size": 2},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "rope_type": "default", "mrope_section": [6, 6, 4]}}},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_theta": 1e4,
+                "rope_type": "default",
+                "mrope_section": [6, 6, 4],
+            }
+        }
+    },
     "dots3_note_text": {"per_layer_config": {}},
-    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 4, "indexer_compress_ratio": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
