@@ -45,7 +45,7 @@ def launches():
     for kind in [kind for kind, count in counts.items() if not count]:
         del counts[kind]
     served = collections.Counter(mindspeed_rope.call_counts()) - collections.Counter(before)
-    assert set(served) - {"torch"} <= ({"numba"} if counts else set()), served
+    assert set(served) == ({"numba"} if counts else set()), served
 
 
 def outputs(model, inputs):

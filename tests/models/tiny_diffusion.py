@@ -81,6 +81,7 @@ MINIMAX = {
     "position_ids": ids(22),
     "text_indices": torch.arange(6),
 }
+HISTORIES = "latents_clean", "latents_history_2x", "latents_history_4x"
 SPECIAL = {
     "AceStep": (
         {"in_channels": 128},
@@ -90,7 +91,7 @@ SPECIAL = {
     "BriaFibo": ({"text_encoder_dim": 32}, {"text_encoder_layers": [randn(2, 6, 32)] * 2}),
     "BriaFibo2": (
         {"injection_layer_ids": (0,), "perceiver_num_layers": 1},
-        {"encoder_attention_mask": None},
+        {"encoder_hidden_states": randn(2, 2, 6, 64)},
     ),
     "CogVideoX": (COGVIDEO, FRAMES_FIRST | TABLES),
     "ConsisID": (COGVIDEO, FRAMES_FIRST | TABLES),
@@ -124,7 +125,8 @@ SPECIAL = {
     "HunyuanVideoFramepack": (
         {"has_image_proj": True, "has_clean_x_embedder": True},
         {"image_embeds": TEXT, "indices_latents": torch.arange(2)}
-        | {"latents_clean": VIDEO, "indices_latents_clean": torch.arange(2)},
+        | dict.fromkeys(HISTORIES, randn(2, 64, 4, 4, 4))
+        | {f"indices_{name}": torch.arange(4) for name in HISTORIES},
     ),
     "Ideogram4": IDEOGRAM,
     "Ideogram46": IDEOGRAM,

@@ -55,11 +55,13 @@ FIELDS = {
         "indexer_budget": 4,
         "indexer_compress_ratio": 2,
     },
+    "cpmant": {"init_std": 0.02},  # At its default of 1, rounding errors swamp the gradients.
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
     },
     "deepseek_v2": EXPERTS,
+    "dory": {"n_input_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6},
     "dots1": EXPERTS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "hunyuan_v1_dense": {"head_dim": 32},
