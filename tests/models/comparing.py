@@ -19,7 +19,8 @@ def randomized(model):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point() and (parameter.dim() < 2 or not parameter.any()):
-                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+                size = parameter.abs().mean().item() or 1.0
+                parameter.add_(torch.randn_like(parameter), alpha=0.2 * size)
     return model.eval()
 
 

@@ -61,7 +61,6 @@ FIELDS = {
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
     },
     "deepseek_v2": EXPERTS,
-    "dory": {"n_input_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6},
     "dots1": EXPERTS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "hunyuan_v1_dense": {"head_dim": 32},
