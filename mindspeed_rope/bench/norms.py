@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -88,41 +88,40 @@ def _build(region: Region, model: Model, device: torch.device, backward: bool) -
         inputs |= {"branch": torch.randn_like(inputs["x"]), "gate": small(rows)}
     if region.norm:
         inputs |= {"scale": small(rows), "shift": small(rows)}
-    compared, is_layer = (
-        len(inputs) + region.gated + bool(region.norm),
-        region.norm is torch.nn.LayerNorm,
-    )
+    count, is_layer = len(inputs), region.norm is torch.nn.LayerNorm
     parameters = ("weight", "bias")[: 1 + is_layer] if region.norm and model.affine else ()
     inputs |= {name: small((hidden,)) + (name == "weight") for name in parameters}
     norm: Any = region.norm and region.norm(hidden, _EPS, elementwise_affine=False)
 
     def ours(*tensors: Tensor) -> Any:
-        if not norm:
-            return gated_residual(*tensors)
-        if parameters:  # The runner owns the tensors that take gradients, and no `Parameter`s.
-            norm._parameters.update(zip(parameters, tensors[-len(parameters) :], strict=True))
-        if region.gated:
-            return gated_residual_norm(norm, *tensors[:5])
-        return layernorm_scale_shift(norm, *tensors[:3])
+        if not region.gated:
+            return layernorm_scale_shift(norm, *tensors)
+        return gated_residual_norm(norm, *tensors) if region.norm else gated_residual(*tensors)
 
-    def eager(x: Tensor, *others: Any) -> Any:
+    def eager(x: Tensor, *others: Tensor) -> Any:
         results = []
         if region.gated:
-            branch, gate, *others = others  # type: ignore[assignment]
+            branch, gate = others[:2]
             x = (x.float() + branch * gate).type_as(x) if model.widened else x + gate * branch
             results.append(x)
         if region.norm:
-            scale, shift, *affine = others
-            function = torch.nn.functional.layer_norm if is_layer else torch.nn.functional.rms_norm
-            y = function(x.float() if model.widened else x, (hidden,), *affine, eps=_EPS)
-            y = y * (1 + scale) + shift
+            scale, shift = others[-2:]
+            y = norm(x.float() if model.widened else x) * (1 + scale) + shift
             results.append(y.type_as(x) if model.widened else y)
         return results
 
+    def with_parameters(function: Callable[..., Any], *tensors: Tensor) -> Any:
+        """The runner owns the tensors that take gradients, and they are not `Parameter`s."""
+        for index, name in enumerate(parameters, count):
+            norm._parameters[name] = tensors[index]
+        return function(*tensors[:count])
+
     functions = {OURS: ours, "eager": eager, "compiled": compiled(eager)}
+    functions = {name: functools.partial(with_parameters, f) for name, f in functions.items()}
     runs = contenders(functions, list(inputs.values()), backward=backward)
     # The gradients of weight and bias are timed but not compared: on CPU, eager torch's sums of
     # them in bfloat16 are 5% off at these lengths.
+    compared = region.gated + bool(region.norm) + count
     return {name: functools.partial(_first, compared, run) for name, run in runs.items()}
 
 

@@ -17,6 +17,7 @@ from .norm_kernels import OPERANDS, Job
 from .norm_rows import BFLOAT16, FLOAT16, FLOAT32, WIDTH, Operand
 
 _FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_STREAMED_BYTES = 10 << 20
 _set_address = struct.Struct("q").pack_into
 
 
@@ -45,7 +46,8 @@ def _bind(kernel: Kernel, sum_kernel: Kernel | None, call: Call) -> Launch:
         call.eps,
     )
     template.normalizes, template.centers = spec.kind != "none", spec.kind == "layer"
-    size = template.units * spec.hidden * spec.dtype.itemsize * (2 if sum_kernel else 1)
+    size = template.units * spec.hidden * spec.dtype.itemsize
+    streaming = size >= _STREAMED_BYTES and spec.hidden % WIDTH == 0
     known = call.inputs | call.results
     for index, name in enumerate(OPERANDS):
         dtype = known[name].dtype if name in known else spec.dtype
@@ -55,6 +57,7 @@ def _bind(kernel: Kernel, sum_kernel: Kernel | None, call: Call) -> Launch:
         operand = Operand(
             0, _FORMATS[dtype], *strides, per_token, index * template.row_bytes, partial
         )
+        operand.streaming = streaming and name in call.results and name not in summed
         setattr(template, name, operand)
     outputs = list(call.outputs)
     addresses = [(BACKWARD_INPUTS.index(name), getattr(Job, name).offset) for name in call.inputs]
@@ -76,7 +79,7 @@ def _bind(kernel: Kernel, sum_kernel: Kernel | None, call: Call) -> Launch:
         tensors = inputs + results
         for index, offset in addresses:
             _set_address(job, offset, tensors[index].data_ptr())
-        run(kernel, job, size)
+        run(kernel, job, 2 * size if sum_kernel else size)
         if not (summed and sum_kernel):
             return results
         job.claimed, job.units = 0, vectors

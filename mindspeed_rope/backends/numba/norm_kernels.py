@@ -15,6 +15,7 @@ import numpy as np
 
 from ...ops.norm.spec import BACKWARD_INPUTS, INPUTS
 from .addresses import copy
+from .formats import load, put
 from .launcher import JOB_HEADER, Kernel, claim, compile_kernel, helper
 from .norm_rows import (
     BFLOAT16,
@@ -58,7 +59,7 @@ class Job(ctypes.Structure):
     ]
 
 
-_JOB, _BUFFERS = np.dtype(Job), len(OPERANDS)
+_JOB, _BUFFERS, _AHEAD = np.dtype(Job), len(OPERANDS), 2048
 
 
 @helper
@@ -69,11 +70,21 @@ def _residual(job: Any, row: Row, fmt: int) -> int:
         return x
     branch, branch_fmt = source(job.branch, row), job.branch.format
     (gate, gate_fmt), residual = modulation(job.gate, row), target(job.residual, row)
+    # What was streamed cannot be read back quickly, so it passes through the buffer.
+    streaming = job.residual.streaming
+    kept = row.stack + job.residual.buffer if streaming else residual
+    size, interrupted = size_of(fmt), job.normalizes != 0
     for c in range(0, row.hidden, WIDTH):
-        factors = read(branch, c, branch_fmt, split), read(gate, c, gate_fmt, split)
-        write(residual, c, fmt, split, fma(factors[0], factors[1], read(x, c, fmt, split)))
+        if interrupted:  # The hardware's prefetcher is slow to start again after the other loops.
+            fetch(x + _AHEAD, c, size)
+            fetch(branch + _AHEAD, c, size)
+        v = read(branch, c, branch_fmt, split)
+        v = fma(v, read(gate, c, gate_fmt, split), read(x, c, fmt, split))
+        write(kept, c, fmt, split, v, False)
+        for at in range(c * size, (c + WIDTH) * size if streaming else 0, 64):
+            put(residual + at, "float32", load(kept + at, "float32", 16), True)
     finish(job.residual, row)
-    return residual
+    return kept
 
 
 @helper
@@ -84,15 +95,17 @@ def _statistics(job: Any, x: int, row: Row, fmt: int) -> Any:
     deviation, the sums are taken again around it, so that the variance does not cancel.
     """
     hidden, split, pivot, mean, variance = row.hidden, fmt == BFLOAT16, np.float32(0), 0.0, 0.0
+    next_x = next_row(job.x, row)
     for attempt in range(3):
         if attempt:  # The pivot is a value of x's format, so as padding it adds nothing to a sum.
             spare = row.stack + job.dx.buffer
-            write(spare, 0, fmt, split, zeros() + (pivot + mean))
+            write(spare, 0, fmt, split, zeros() + (pivot + mean), False)
             pivot = total(take(read(spare, 0, fmt, split), (0,)))
             if hidden % WIDTH:
                 copy(x + hidden * size_of(fmt), spare, WIDTH * size_of(fmt))
         sums = squares = zeros()
         for c in range(0, hidden, WIDTH):
+            fetch(next_x, c, size_of(fmt))
             centered = read(x, c, fmt, split) - pivot
             sums, squares = sums + centered, fma(centered, centered, squares)
         mean = np.float64(total(sums)) / hidden if job.centers else 0.0
@@ -135,22 +148,22 @@ def forward_kernel(fmt: int) -> Kernel:
                 pivot, rstd, offset = _statistics(job, x, row, fmt)
                 scale, scale_fmt = modulation(job.scale, row)
                 shift, shift_fmt = modulation(job.shift, row)
-                y = target(job.y, row)
-                next_x, next_branch = next_row(job.x, row), next_row(job.branch, row)
+                y, streaming = target(job.y, row), job.y.streaming
+                next_branch = next_row(job.branch, row)
                 if per_token:
                     for c in range(0, hidden, WIDTH):
-                        fetch(next_x, c, size)
                         v = fma(read(x, c, fmt, split) - pivot, rstd, offset)
                         if affine:
                             v = fma(v, read_wide(weight, c), read_wide(bias, c))
                         gain = read(scale, c, scale_fmt, split) + 1.0
-                        write(y, c, fmt, split, fma(v, gain, read(shift, c, shift_fmt, split)))
+                        v = fma(v, gain, read(shift, c, shift_fmt, split))
+                        write(y, c, fmt, split, v, streaming)
                 else:
                     for c in range(0, hidden, WIDTH):
-                        fetch(next_x, c, size)
                         fetch(next_branch, c, size)
                         v = fma(read(x, c, fmt, split) - pivot, rstd, offset)
-                        write(y, c, fmt, split, fma(v, read_wide(scale, c), read_wide(shift, c)))
+                        v = fma(v, read_wide(scale, c), read_wide(shift, c))
+                        write(y, c, fmt, split, v, streaming)
                 finish(job.y, row)
 
     return compile_kernel(norm_forward, fmt)
@@ -173,7 +186,7 @@ def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> No
     pivot, rstd, offset = _statistics(job, x, row, fmt)
     grad, summing = source(job.grad_y, row), job.partial_rows != 0
     dshift, dscale = stack + job.dshift.buffer, stack + job.dscale.buffer
-    next_x, next_branch = next_row(job.x, row), next_row(job.branch, row)
+    next_grad = next_row(job.grad_y, row)
     sums = moments = zeros()
     if job.scale.per_token:
         (scale, scale_fmt), dscale_fmt = modulation(job.scale, row), job.dscale.format
@@ -181,11 +194,11 @@ def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> No
         dweight, dbias = stack + job.dweight.buffer, stack + job.dbias.buffer
         dscale = target(job.dscale, row)
         for c in range(0, hidden, WIDTH):
-            fetch(next_x, c, size)
+            fetch(next_grad, c, size)
             x_hat = fma(read(x, c, fmt, split) - pivot, rstd, offset)
             g, gain = read(grad, c, fmt, split), read(scale, c, scale_fmt, split) + 1.0
             affine = fma(x_hat, read_wide(weight, c), read_wide(bias, c))
-            write(dscale, c, dscale_fmt, split, g * affine)
+            write(dscale, c, dscale_fmt, split, g * affine, job.dscale.streaming)
             if summing:
                 _accumulate(dshift, c, g)
                 _accumulate(dbias, c, g * gain)
@@ -196,8 +209,7 @@ def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> No
         finish(job.dscale, row)
     else:
         for c in range(0, hidden, WIDTH):
-            fetch(next_x, c, size)
-            fetch(next_branch, c, size)
+            fetch(next_grad, c, size)
             g, gain = read(grad, c, fmt, split), read_wide(gains, c)
             product = g * fma(read(x, c, fmt, split) - pivot, rstd, offset)
             sums, moments = fma(g, gain, sums), fma(product, gain, moments)
@@ -208,33 +220,37 @@ def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> No
     slope = np.float32(-total(moments) / hidden * rstd)
     level = np.float32(-total(sums) / hidden * rstd if job.centers else 0.0)
     dx, skipped = target(job.dx, row), source(job.grad_residual, row)
-    next_grad, gated = next_row(job.grad_y, row), job.gate.address != 0
+    next_branch, gated = next_row(job.branch, row), job.gate.address != 0
+    streaming = job.dx.streaming
     for c in range(0, hidden, WIDTH):
-        fetch(next_grad, c, size)
+        fetch(next_branch, c, size)
         x_hat = fma(read(x, c, fmt, split) - pivot, rstd, offset)
         v = fma(read(grad, c, fmt, split) * read_wide(gains, c), rstd, fma(x_hat, slope, level))
         if skipped:
             v = v + read(skipped, c, fmt, split)
             if gated:
                 write_wide(wide_dx, c, v)
-        write(dx, c, fmt, split, v)
+        write(dx, c, fmt, split, v, streaming)
     finish(job.dx, row)
 
 
 @helper
-def _gate_backward(job: Any, row: Row, dx: int, dx_fmt: int, split: bool) -> None:
+def _gate_backward(job: Any, row: Row, dx: int, dx_fmt: int, fmt: int) -> None:
     """Writes dbranch, and writes dgate or adds to its running sum."""
     (gate, gate_fmt), per_token = modulation(job.gate, row), job.dgate.per_token
     branch = source(job.branch, row) if job.dgate.address else 0
     dgate = target(job.dgate, row) if per_token else row.stack + job.dgate.buffer
     dbranch, branch_fmt, dgate_fmt = target(job.dbranch, row), job.branch.format, job.dgate.format
+    split = fmt == BFLOAT16
+    streaming, next_grad = job.dbranch.streaming, next_row(job.grad_residual, row)
     for c in range(0, row.hidden, WIDTH):
+        fetch(next_grad, c, size_of(fmt))
         g = read(dx, c, dx_fmt, split)
-        write(dbranch, c, branch_fmt, split, g * read(gate, c, gate_fmt, split))
+        write(dbranch, c, branch_fmt, split, g * read(gate, c, gate_fmt, split), streaming)
         if branch:
             g = g * read(branch, c, branch_fmt, split)
             if per_token:
-                write(dgate, c, dgate_fmt, split, g)
+                write(dgate, c, dgate_fmt, split, g, job.dgate.streaming)
             else:
                 _accumulate(dgate, c, g)
     finish(job.dbranch, row)
@@ -276,7 +292,7 @@ def backward_kernel(fmt: int) -> Kernel:
                     else:
                         dx, dx_fmt = source(job.grad_residual, row), fmt
                     if job.dbranch.address or job.dgate.address:
-                        _gate_backward(job, row, dx, dx_fmt, split)
+                        _gate_backward(job, row, dx, dx_fmt, fmt)
                 for c in range(0, 0 if job.scale.per_token else hidden, WIDTH):
                     plain, product = read_wide(dshift, c), read_wide(dscale, c)
                     gain = read_wide(scale, c) + 1.0
@@ -316,7 +332,7 @@ def sum_kernel() -> Kernel:
                         sums = zeros()
                         for unit in range(row * blocks, (row + 1) * blocks):
                             sums = sums + read_wide(_partial(job, result, unit), c)
-                        write(spare, 0, result.format, split, sums)
+                        write(spare, 0, result.format, split, sums, False)
                         copy(at + c * size, spare, min(WIDTH, job.hidden - c) * size)
 
     return compile_kernel(norm_sums, None)

@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .addresses import copy, prefetch
-from .formats import SPLIT, load, store
+from .formats import SPLIT, load, put, store
 from .launcher import helper
 from .simd import I8, I64, constant, shuffle, static, take, where
 
@@ -38,10 +38,11 @@ class Operand(ctypes.Structure):
 
     Strides are in bytes. `buffer` is the offset of its own fp32 row in each thread's stack space.
     `partial`, for a gradient that is summed over tokens, is 1 + its row in a block's partial sums.
+    A `streaming` result is written past the caches.
     """
 
     _names = "address format sample_stride token_stride channel_stride per_token buffer partial"
-    _fields_ = [(name, ctypes.c_int64) for name in _names.split()]
+    _fields_ = [*((name, ctypes.c_int64) for name in _names.split()), ("streaming", ctypes.c_bool)]
 
 
 class Row(NamedTuple):
@@ -105,15 +106,17 @@ def read(at: int, channel: int, fmt: int, split: bool) -> Any:
 
 
 @helper
-def write(at: int, channel: int, fmt: int, split: bool, values: Any) -> None:
+def write(at: int, channel: int, fmt: int, split: bool, values: Any, streaming: bool) -> None:
     if fmt == BFLOAT16 and split:
-        store(at + 2 * channel, SPLIT, values)
-    elif fmt == BFLOAT16:
-        store(at + 2 * channel, "bfloat16", values)
+        put(at + 2 * channel, SPLIT, values, streaming)
+        return
+    values = take(values, _IN_ORDER) if split else values
+    if fmt == BFLOAT16:
+        put(at + 2 * channel, "bfloat16", values, streaming)
     elif fmt == FLOAT16:
-        store(at + 2 * channel, "float16", take(values, _IN_ORDER) if split else values)
+        put(at + 2 * channel, "float16", values, streaming)
     else:
-        store(at + 4 * channel, "float32", take(values, _IN_ORDER) if split else values)
+        put(at + 4 * channel, "float32", values, streaming)
 
 
 @helper

@@ -111,3 +111,24 @@ def check(
         terms = x.numel() // max(value.numel(), 1)
         assert_rounded(value, expected[name], roundings, 4 * terms * noise**2)
     return found
+
+
+def inside_nan(tensor, view):
+    """`tensor`'s values as `view` of a larger tensor of NaNs, which any stray read would spread."""
+    if tensor is None:
+        return None
+    *leading, hidden = tensor.shape
+    match view:
+        case "chunk":
+            room = tensor.new_full((*leading, 6 * hidden), torch.nan).chunk(6, -1)[1]
+        case "unaligned":
+            room = tensor.new_full((*leading, hidden + 3), torch.nan)[..., 1:-2]
+        case "spaced":
+            room = tensor.new_full((*leading, 2 * hidden), torch.nan)[..., ::2]
+        case "transposed":
+            axes = range(tensor.dim() - 1, -1, -1)
+            room = tensor.new_empty(tensor.shape[::-1]).permute(*axes)
+    return room.copy_(tensor)
+
+
+VIEWS = ("chunk", "unaligned", "spaced", "transposed")

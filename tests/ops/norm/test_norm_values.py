@@ -7,7 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops.norm.norm_reference import NAMES, adaln, check, fused, inputs, leaves, passes
+from tests.ops.norm.norm_reference import (
+    NAMES,
+    VIEWS,
+    adaln,
+    check,
+    fused,
+    inputs,
+    inside_nan,
+    leaves,
+    passes,
+)
 from tests.ops.norm.norm_targets import on_targets, on_trainable
 from tests.reference import DTYPES, assert_same_bits
 from tests.targets import counting
@@ -89,34 +99,13 @@ def test_each_gradient_alone(target, name, layout):
     assert list(check(tensors, wanted=[n == name for n in NAMES])) == ["y", name]
 
 
-def _inside_nan(tensor, view):
-    """`tensor`'s values as `view` of a larger tensor of NaNs, which any stray read would spread."""
-    if tensor is None:
-        return None
-    *leading, hidden = tensor.shape
-    match view:
-        case "chunk":
-            room = tensor.new_full((*leading, 6 * hidden), torch.nan).chunk(6, -1)[1]
-        case "unaligned":
-            room = tensor.new_full((*leading, hidden + 3), torch.nan)[..., 1:-2]
-        case "spaced":
-            room = tensor.new_full((*leading, 2 * hidden), torch.nan)[..., ::2]
-        case "transposed":
-            axes = range(tensor.dim() - 1, -1, -1)
-            room = tensor.new_empty(tensor.shape[::-1]).permute(*axes)
-    return room.copy_(tensor)
-
-
-VIEWS = ("chunk", "unaligned", "spaced", "transposed")
-
-
 @on_trainable
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize(("layout", "hidden"), [("BH", 64), ("BSH", 64), ("BSH", 40)])
 def test_any_strides_and_nothing_overwritten(target, view, layout, hidden):
     plain = inputs((2, 3, hidden), torch.bfloat16, target.device, (layout, layout))
     plain.append(torch.randn_like(plain[0]))
-    views = [_inside_nan(tensor, view) for tensor in plain]
+    views = [inside_nan(tensor, view) for tensor in plain]
     check(views[:5], grad=views[5])
     for before, after in zip(plain, views, strict=True):
         assert_same_bits(after, before)
@@ -178,14 +167,14 @@ def test_any_mix_of_shapes_dtypes_and_strides(target, data):
     shape = pick(1, 2, 3), pick(1, 2, 5), data.draw(st.integers(4, 700))
     layouts, affine = (pick(*LAYOUTS), pick(*LAYOUTS)), pick("", "w", "b", "wb")
     tensors = inputs(shape, torch.float32, target.device, layouts, affine)
-    tensors = [t if t is None else _inside_nan(t.to(pick(*DTYPES)), pick(*VIEWS)) for t in tensors]
+    tensors = [t if t is None else inside_nan(t.to(pick(*DTYPES)), pick(*VIEWS)) for t in tensors]
     check(tensors, eps=0.01, wanted=[pick(True, False) for _ in NAMES])
 
 
 @on_targets("numba")
 @pytest.mark.parametrize("layout", ["BH", "BSH"])
 def test_gradients_have_the_same_bits_on_any_number_of_threads(target, layout):
-    tensors = inputs((3, 301, 520), layouts=(layout, "BH"))
+    tensors = inputs((3, 301, 520), layouts=(layout, "BH", "BH"))
     grad, before = torch.randn_like(tensors[0]), torch.get_num_threads()
     expected = check(tensors, grad=grad, noise=2)
     try:
