@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import signal
 import sys
 from collections.abc import Callable
 from importlib import metadata
 
-from .errors import ParametersInvalid
+from .errors import ParametersInvalid, report_interrupt
 from .patching import PatchError
 
 _COMMANDS = {
@@ -45,8 +44,7 @@ def exit_status(program: str, command: Callable[[], int | None]) -> int:
         print(f"{program}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(f"{program}: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return report_interrupt(program)
 
 
 def _version() -> str:

@@ -24,16 +24,19 @@ class ImportHook:
         self.depth = 0
 
     @classmethod
-    def after_package(cls, package: str, needed: str, callback: Callable[[], None]) -> None:
-        """Call back once, when `needed` is imported and no module of `package` is half run."""
+    def after_packages(
+        cls, packages: tuple[str, ...], needed: str, callback: Callable[[], None]
+    ) -> ImportHook:
+        """Call back once, when `needed` is imported and no module of `packages` is half run."""
 
         def imported(name: str) -> None:
-            if not hook.depth and needed in sys.modules:
+            if hook in sys.meta_path and not hook.depth and needed in sys.modules:
                 hook.remove()
                 callback()
 
-        hook = cls(lambda name: name.partition(".")[0] == package, imported)
+        hook = cls(lambda name: name.partition(".")[0] in packages, imported)
         hook.install()
+        return hook
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)

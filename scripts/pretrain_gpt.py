@@ -7,9 +7,13 @@ torchrun --nproc-per-node 2 scripts/pretrain_gpt.py --tensor-model-parallel-size
 
 import sys
 
-from mindspeed_rope import patch_all
-from mindspeed_rope.cli import exit_status
-from mindspeed_rope.pretrain.command import prepared
+try:
+    from mindspeed_rope import patch_all
+    from mindspeed_rope.cli import exit_status
+    from mindspeed_rope.pretrain.command import prepared
+except KeyboardInterrupt:  # Importing torch takes seconds.
+    print("pretrain_gpt.py: interrupted", file=sys.stderr)
+    sys.exit(130)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from . import (
     mindspeed,
     mla,
     options,
-    packed_mrope,
+    packed_tables,
     qkv,
     releases,
     tables,
@@ -29,7 +29,7 @@ def manager() -> PatchManager:
     for part in (
         config,
         dispatcher,
-        packed_mrope,
+        packed_tables,
         frameworks,
         mla,
         qkv,
@@ -74,8 +74,9 @@ def patch_all(
 
 def unpatch_all() -> None:
     """Restore stock Megatron, and forget the keywords and flags."""
-    if mindspeed.stop_waiting():
-        options.state.clear()
-    elif manager().applied:
+    waited = mindspeed.stop_waiting()
+    if manager().applied:
         manager().undo()
-        options.state.clear()
+    elif not waited:
+        return
+    options.state.clear()

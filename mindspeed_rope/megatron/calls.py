@@ -25,6 +25,9 @@ BSHD, THD = "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd"
 FUSED, FUSED_THD = "fused_apply_rotary_pos_emb", "fused_apply_rotary_pos_emb_thd"
 ROTATE_HALF, RANK_ROWS = "_rotate_half", "_get_thd_freqs_on_this_cp_rank"
 
+IGNORES_MROPE = "ignores_mrope_section"
+"""A plain attribute of a config with sections, whose model's table has a row for each position."""
+
 _RELEASE_DEFAULT: Any = object()
 
 
@@ -98,7 +101,8 @@ def resolve(
             freqs = _table_from_raw_mrope(freqs, config)
             table_shape = freqs.shape
             rows = table_shape[0]
-        if getattr(config, "position_embedding_type", "mrope") != "mrope":
+        other_type = getattr(config, "position_embedding_type", "mrope") != "mrope"
+        if other_type or getattr(config, IGNORES_MROPE, False):
             sections = None
 
     for name, function in megatron.callees:
@@ -113,7 +117,8 @@ def resolve(
             break
 
     if getattr(config, yarn.MARKER, False):
-        mscale = yarn.config_scale(config, mscale)
+        fields = config.yarn_rotary_scaling_factor, config.yarn_mscale, config.yarn_mscale_all_dim
+        mscale = yarn.known_scales.get((mscale, *fields)) or yarn.config_scale(config, mscale)
     key = interleaved, mla_order, mla_output_remove_interleaving, float(mscale), inverse
     rotation = _rotations.get(key) or make_rotation(*key)
 

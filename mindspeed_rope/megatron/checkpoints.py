@@ -75,12 +75,15 @@ def yarn_of(args: argparse.Namespace) -> Yarn | None:
     return None if found.factor == 1 else found
 
 
-def _of_mindspeed_llm(args: argparse.Namespace) -> Yarn:
+def _of_mindspeed_llm(args: argparse.Namespace) -> Yarn | None:
     """MindSpeed-LLM reads the factor for MLA alone, and otherwise divides the two lengths."""
     length = getattr(args, spellings.LENGTH)
     mla = getattr(args, "multi_latent_attention", False)
+    factor = length and (args.rope_scaling_factor if mla else args.max_position_embeddings / length)
+    if factor in (None, 1):
+        return None
     return Yarn(
-        args.rope_scaling_factor if mla else args.max_position_embeddings / length,
+        factor,
         length,
         getattr(args, "beta_fast", Options.rope_scaling_beta_fast),
         getattr(args, "beta_slow", Options.rope_scaling_beta_slow),

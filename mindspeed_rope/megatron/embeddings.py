@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from ..errors import ParametersInvalid
 from ..patching import PatchManager
-from . import owners, releases, yarn
+from . import calls, owners, releases, tables, yarn
 from .config import fusion_wanted
 from .options import flag, say, state
-from .yarn import Yarn
+from .yarn import SCALE, Yarn
 
-# Plain values on an embedding, so that a pickled model needs nothing of ours.
+# A plain value on an embedding, so that a pickled model needs nothing of ours.
 _STRETCHED = "stretched_by_yarn"
-SCALE = "yarn_table_scale"
 
 # The flag behind each argument of an embedding. Some models and scripts do not pass them on.
 _FLAGS = {
@@ -43,7 +42,7 @@ def register(patches: PatchManager) -> None:
         (f"{multimodal}.__init__", _wrap_init, "YaRN's frequencies"),
         (f"{multimodal}.forward", _wrap_multimodal_forward, "interleaved pairs"),
         (f"{own_yarn}.__init__", _wrap_yarn_init, "partial rotary and interpolation"),
-        (f"{module}.__setattr__", _wrap_setattr, "refuse YaRN's scale without its frequencies"),
+        (f"{module}.__setattr__", _wrap_setattr, "check an embedding against its model"),
     ):
         patches.register(target, wrap, reason)
     patches.register(f"{own_yarn}.get_emb", _wrap_yarn_angles, "interleaved pairs", optional=True)
@@ -54,6 +53,11 @@ def register(patches: PatchManager) -> None:
     for name in ("query", "key"):
         target = f"{context}.apply_rotary_emb_{name}"
         patches.register(target, _wrap_dynamic_batching, "YaRN's scale", optional=True)
+
+
+def _is_ours(config: Any) -> bool:
+    """Whether this model's tables are ours to fix."""
+    return yarn.is_marked(config) or fusion_wanted(config)
 
 
 class _Construction:
@@ -71,12 +75,13 @@ class _Construction:
         self._before = dict(call.arguments)
 
         config, module = owners.find(embedding)
+        self._config = config
         if config is None:
             self.yarn = yarn.of_options(state.options)
             self.is_ours = bool(self.yarn or state.options.use_fused_rotary_pos_emb)
             return
         self.yarn = yarn.of_config(config)
-        self.is_ours = yarn.is_marked(config) or fusion_wanted(config)
+        self.is_ours = _is_ours(config)
         # Such a model rotates neighbouring channels, by angles that are laid out in halves.
         hybrid = {"HybridModel", "MambaModel"} & {cls.__name__ for cls in type(module).__mro__}
         if self.is_ours and hybrid and "rotary_interleaved" not in passed:
@@ -101,6 +106,12 @@ class _Construction:
         args = [changed.pop(k, v) for k, v in zip(self._positional, self._args, strict=True)]
         self._stock(self._embedding, *args, **self._kwargs | changed)
 
+    def finish(self) -> None:
+        """Let the embedding share its tables with those of its model that were built alike."""
+        if self.is_ours:
+            arguments = list(self.arguments.items())[1:]
+            tables.adopt(self._embedding, (id(self._config), self.yarn, *arguments))
+
     def refuse_other_scaling(self) -> None:
         for name in ("rope_scaling", "seq_len_interpolation_factor"):
             if self.arguments.get(name):
@@ -122,12 +133,14 @@ def _wrap_init(stock: Callable[..., None]) -> Callable[..., None]:
         if _has_own_yarn(embedding):  # YarnRotaryEmbedding is calling its base class.
             return stock(embedding, *args, **kwargs)
         call = _Construction(stock, embedding, args, kwargs)
-        if not call.yarn or call.yarn.factor == 1:
-            return call.run()
-        call.refuse_other_scaling()
+        stretch = call.yarn if call.yarn and call.yarn.factor != 1 else None
+        if stretch:
+            call.refuse_other_scaling()
         call.run()
-        embedding.inv_freq = call.yarn.stretch(embedding.inv_freq, call.arguments["rotary_base"])
-        vars(embedding).update({_STRETCHED: tuple(call.yarn), SCALE: call.yarn.scale})
+        if stretch:
+            embedding.inv_freq = stretch.stretch(embedding.inv_freq, call.arguments["rotary_base"])
+            vars(embedding).update({_STRETCHED: tuple(stretch), SCALE: stretch.scale})
+        call.finish()
 
     return __init__
 
@@ -153,6 +166,7 @@ def _wrap_yarn_init(stock: Callable[..., None]) -> Callable[..., None]:
         if interpolation := embedding.seq_len_interpolation_factor:
             embedding.inv_freq_extra = embedding.inv_freq_extra / interpolation
             embedding.inv_freq_inter = embedding.inv_freq_inter / interpolation
+        call.finish()
 
     return __init__
 
@@ -162,8 +176,8 @@ def _wrap_get_cos_sin(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def get_cos_sin(embedding: Any, *args: Any, **kwargs: Any) -> Any:
-        tables, scale = stock(embedding, *args, **kwargs), getattr(embedding, SCALE, 1.0)
-        return tables if scale == 1.0 else tuple(table * scale for table in tables)
+        cos_sin, scale = stock(embedding, *args, **kwargs), getattr(embedding, SCALE, 1.0)
+        return cos_sin if scale == 1.0 else tuple(table * scale for table in cos_sin)
 
     return get_cos_sin
 
@@ -245,9 +259,31 @@ def _wrap_setattr(stock: Callable[..., None]) -> Callable[..., None]:
             name == "rotary_pos_emb" or "RotaryEmbedding" in type(value).__name__
         ):
             _check_frequencies(module, value)
+            _note_rows(vars(module).get("config"), value)
+        elif name == "rotary_scaling" and value and releases.is_megatrons(type(module)):
+            _check_llama3_scaling(module)
         stock(module, name, value)
 
     return __setattr__
+
+
+def _note_rows(config: Any, embedding: Any) -> None:
+    """A config's `mrope_section` does not make its model use mRoPE: MLA, for one, ignores it."""
+    by_position = hasattr(embedding, "get_rotary_seq_len")
+    if getattr(config, "mrope_section", None) and by_position != getattr(
+        config, calls.IGNORES_MROPE, False
+    ):
+        setattr(config, calls.IGNORES_MROPE, by_position)
+
+
+def _check_llama3_scaling(model: Any) -> None:
+    config = model.config
+    kind = "MLA" if config.multi_latent_attention else model.position_embedding_type
+    if kind in ("yarn", "mrope", "MLA") and _is_ours(config):
+        raise ParametersInvalid(
+            f"{type(model).__name__} has rope_scaling=True, which Megatron drops for {kind}. Only "
+            "the position type rope has Llama 3's scaling; leave it out to keep this model"
+        )
 
 
 def _check_frequencies(module: Any, embedding: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ParametersInvalid
 from ..patching import PatchManager
-from . import checkpoints, mindspeed, releases, spellings, yarn
+from . import checkpoints, mindspeed_llm, releases, spellings, yarn
 from .options import DESTS, YARN_OPTIONS, Options, flag, say, state
 
 _ROTARY = ("rope", "yarn", "mrope")
@@ -109,7 +109,7 @@ def _apply(args: argparse.Namespace) -> None:
             given[name] = getattr(args, dest)
     fusion = {name: value for name, value in given.items() if name not in YARN_OPTIONS}
     if {"rope_scaling_type", "longrope_freqs_type"} <= set(parsed.foreign):
-        mindspeed.hand_over_yarn(args, given, typed)
+        mindspeed_llm.hand_over_yarn(args, given, typed, parsed.typed)
         ours = {dest: value for dest, value in typed.items() if dest in DESTS.values()}
         state.set_flags(Options(**fusion), ours | {"rope_scaling_type": None})
         return
@@ -123,6 +123,8 @@ def _apply(args: argparse.Namespace) -> None:
     _check_model(args, options, typed)
     has_yarn = bool(options.rope_scaling_type)
     unread = spellings.report_unread(args, typed, _megatron_defaults, has_yarn)
+    if "use_rope_scaling" in unread:
+        args.use_rope_scaling = False  # The user has been told, and the model would refuse it.
     if has_yarn:
         vars(args).update({name: getattr(options, name) for name in YARN_OPTIONS})
         spellings.fill_arguments(args, options)

@@ -24,6 +24,7 @@ _ABSOLUTE_HOMES = (
     "megatron.bridge.models.ernie_vl.modeling_ernie45_vl.vision_attention",
     "megatron.bridge.models.exaone.exaone45.modelling_exaone45.rope",
     "mbridge.models.qwen2_5_vl.rope_utils",
+    "mbridge.models.qwen3_5.rope_utils",
     "mbridge.models.qwen3_vl.rope_utils",
     "verl.models.mcore.qwen2_5_vl.rope_utils",
 )

@@ -7,7 +7,6 @@ is served whole. Any other runs, and reaches our kernels through MindSpeed's ope
 
 from __future__ import annotations
 
-import argparse
 import functools
 import importlib
 import importlib.util
@@ -18,13 +17,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import ParametersInvalid
 from ..import_hook import ImportHook
 from ..ops.rope.standalone import rotary_mul
 from ..patching import PatchManager
-from . import calls, dispatcher, replacements, spellings, yarn
+from . import calls, dispatcher, replacements, yarn
 from .config import ASKED, fusion_wanted
-from .options import Options, flag, say, state
+from .options import state
 from .replacements import Call
 
 Function = Callable[..., Tensor]
@@ -61,18 +59,11 @@ def when_megatron_may_load(apply: Callable[[], None]) -> None:
     stop_waiting()
     if "megatron.core" in sys.modules or importlib.util.find_spec("mindspeed") is None:
         return apply()
-
-    def imported(_: str) -> None:
-        if hook.depth == 0 and "megatron.core" in sys.modules and stop_waiting():
-            apply()
-
-    hook = ImportHook(lambda name: name.partition(".")[0] in _PACKAGES, imported)
-    hook.install()
-    _waiting.append(hook)
+    _waiting.append(ImportHook.after_packages(_PACKAGES, "megatron.core", apply))
 
 
 def stop_waiting() -> bool:
-    """Cancel a call that still waits for Megatron. False if there is none."""
+    """Cancel a call that waits for Megatron. False if none was made."""
     if not _waiting:
         return False
     _waiting.pop().remove()
@@ -208,34 +199,3 @@ def _wrap_operator(theirs: Function) -> Function:
         return rotary_mul(x, cos, sin, ("half", "interleave")[mode])
 
     return operator
-
-
-def hand_over_yarn(args: argparse.Namespace, given: dict[str, Any], typed: dict[str, Any]) -> None:
-    """Give our YaRN flags and keywords to MindSpeed-LLM, which applies YaRN in its own layers."""
-    args.rope_scaling_type = args.rope_scaling_type or state.keywords.rope_scaling_type
-    ours = {name: given[name] for name in yarn.NAMES if given[name] != getattr(Options, name)}
-    factor = ours.get("yarn_scaling_factor")
-    if args.rope_scaling_type != "yarn":
-        if factor:
-            raise ParametersInvalid("--yarn-scaling-factor needs --rope-scaling-type yarn")
-        return
-    theirs = {
-        "yarn_scaling_factor": "rope_scaling_factor",
-        "rope_scaling_beta_fast": "beta_fast",
-        "rope_scaling_beta_slow": "beta_slow",
-    }
-    for option, value in (ours | spellings.yarn_numbers(typed)).items():
-        setattr(args, theirs.get(option, option), value)
-    length = getattr(args, spellings.LENGTH)
-    if length is None:
-        raise ParametersInvalid(f"--rope-scaling-type yarn needs {flag(spellings.LENGTH)}")
-    ratio = args.max_position_embeddings / length
-    named = factor or "rope_scaling_factor" in typed
-    if named and not args.multi_latent_attention and ratio != args.rope_scaling_factor:
-        why = (
-            "without MLA, MindSpeed-LLM takes YaRN's factor from --max-position-embeddings over "
-            f"the original length, which is {ratio:g}"
-        )
-        if factor:
-            raise ParametersInvalid(f"--yarn-scaling-factor is {factor:g}; {why}")
-        say(f"--rope-scaling-factor has no effect: {why}")

@@ -128,9 +128,12 @@ class _State:
         self.checkpoint_yarn: tuple[Any, ...] | None = None
         """The YaRN of the checkpoint that the flags were compared with."""
         self.said: set[str] = set()
+        self.launched_with: dict[str, Any] = {}
+        """The flags of `run`, or a worker's. They were typed, so they beat later keywords."""
 
     def set_keywords(self, keywords: Options, named: Collection[str] = ()) -> None:
-        self._adopt(dataclasses.replace(keywords, **self._flags), named)
+        keywords = dataclasses.replace(keywords, **self.launched_with)
+        self._adopt(dataclasses.replace(keywords, **self._flags), {*named, *self.launched_with})
         self.keywords = keywords
 
     def set_flags(self, parsed: Options, typed: dict[str, Any]) -> None:

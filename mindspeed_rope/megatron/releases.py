@@ -17,7 +17,9 @@ from typing import Any
 
 ROPE_UTILS = "megatron.core.models.common.embeddings.rope_utils"
 EMBEDDINGS = "megatron.core.models.common.embeddings.rotary_pos_embedding"
+GPT = "megatron.core.models.gpt.gpt_model"
 YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding"
+MLA = "megatron.core.transformer.multi_latent_attention"
 MLA_HOOKS = "megatron.core.fusions.fused_mla_yarn_rope_apply"  # From 0.13.
 # Where the functions of `rope_utils` are defined. 0.12 prefers apex's fused ones.
 FUSED_HOMES = (
@@ -134,10 +136,23 @@ def has_packed_order() -> bool:
     return not helper or "offset" in inspect.signature(helper).parameters
 
 
-def cuts_packed_mrope() -> bool:
-    """Before 0.21, mRoPE's embedding is not told that its input is packed."""
-    forward = importlib.import_module(EMBEDDINGS).MultimodalRotaryEmbedding.forward
-    return "packed_seq" not in inspect.signature(forward).parameters
+def position_types_cut_when_packed() -> set[str]:
+    """GPTModel tells YaRN's embedding that its input is packed from 0.16, and mRoPE's from 0.21."""
+    embeddings = importlib.import_module(EMBEDDINGS)
+    own_yarn = importlib.import_module(YARN).YarnRotaryEmbedding
+    faulty = set() if _takes(embeddings.MultimodalRotaryEmbedding, "packed_seq") else {"mrope"}
+    if own_yarn_scale() and not _takes(own_yarn, "cp_group"):
+        faulty.add("yarn")
+    return faulty
+
+
+def cuts_packed_mla() -> bool:
+    """Before 0.14, MLA cuts its table for a rank as if its input were one sequence."""
+    return not _takes(importlib.import_module(YARN).YarnRotaryEmbedding, "packed_seq")
+
+
+def _takes(embedding: Any, parameter: str) -> bool:
+    return parameter in inspect.signature(embedding.forward).parameters
 
 
 def name_mla_length(config: Any, length: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import ParametersInvalid
 from ..import_hook import ImportHook
 from . import patch_all
-from .options import Options
+from .options import Options, state
 
 VARIABLE = "MINDSPEED_ROPE_KEYWORDS"
 """Holds the keywords of a worker's `patch_all`, as a JSON object."""
@@ -36,11 +36,17 @@ def setup(*_: Any) -> None:
     Importing Megatron asks CUDA about its devices, and Ray tells a worker which are its own only
     after the hook has run. Arguments, which some frameworks pass to a hook, are ignored.
     """
-    keywords = _keywords()
+    state.launched_with = _keywords()
     if "megatron.core" in sys.modules:
-        patch_all(**keywords)
+        _patch()
     else:
-        ImportHook.after_package("megatron", "megatron.core", lambda: patch_all(**keywords))
+        ImportHook.after_packages(("megatron",), "megatron.core", _patch)
+
+
+def _patch() -> None:
+    """The program's own `patch_all` may have come first, and its other keywords stay."""
+    own = vars(state.keywords).items()
+    patch_all(**{name: value for name, value in own if value != getattr(Options, name)})
 
 
 def _keywords() -> dict[str, Any]:

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,13 @@ from .options import Options, flag, state
 MARKER = "yarn_stretches_rope"
 _GIVEN = "_yarn_fields_given"  # Only while an MLA config's constructor runs.
 ROUNDS = "yarn_correction_range_round_to_int"
+SCALE = "yarn_table_scale"  # On an embedding.
+
+known_scales: dict[tuple[Any, ...], float] = {}
+"""Results of `config_scale`, by the caller's mscale and the config's factor and two weights."""
+
+# By id, because a config is not hashable. Megatron-Bridge finalizes one several times.
+_finished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Names(NamedTuple):
@@ -127,10 +135,11 @@ def config_scale(config: Any, mscale: float = 1.0) -> float:
     """
     if not getattr(config, MARKER, False):
         return mscale
-    ours = amplitude(
-        config.yarn_rotary_scaling_factor, config.yarn_mscale, config.yarn_mscale_all_dim
-    )
-    return _once(mscale, ours)
+    fields = config.yarn_rotary_scaling_factor, config.yarn_mscale, config.yarn_mscale_all_dim
+    scale = _once(mscale, amplitude(*fields))
+    if not torch.compiler.is_compiling() and len(known_scales) < 256:
+        known_scales[(mscale, *fields)] = scale
+    return scale
 
 
 def table_scale(mscale: float) -> float:
@@ -202,8 +211,12 @@ def _wrap_mla_config(stock: Callable[..., None]) -> Callable[..., None]:
 
 def fill_config(config: Any) -> None:
     """Give a new config its YaRN: that of the config it derives from, or else the flags'."""
-    if is_marked(config):
-        return
+    if not is_marked(config) and id(config) not in _finished:
+        _fill(config)
+    _finished[id(config)] = config
+
+
+def _fill(config: Any) -> None:
     mla = config.multi_latent_attention and hasattr(config, "rope_type")
     parent = owners.find(config).config
     if mla and parent is not None:
@@ -212,7 +225,14 @@ def fill_config(config: Any) -> None:
     if wanted is None:
         return
 
-    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    if hasattr(config, "attention_scaling"):
+        raise ParametersInvalid(
+            "mcore-bridge replaces Megatron's frequencies with its own, so --rope-scaling-type "
+            "cannot reach them. Use its rope_scaling instead (--rope_scaling yarn in ms-swift)"
+        )
+
+    fields = {field.name: field for field in dataclasses.fields(config)}
+    defaults = {name: field.default for name, field in fields.items()}
     names = [spelling.mla if mla else spelling.other for spelling in NAMES.values()]
     given = {
         name: getattr(config, name)
@@ -223,6 +243,17 @@ def fill_config(config: Any) -> None:
     stated = given.get(names[0]), given.get(names[1])
     if None not in stated and stated != (wanted.factor, wanted.length):
         return  # With a factor and a length of its own, the config needs no defaults.
+
+    held = getattr(config, names[0], None), getattr(config, names[1], None)
+    unseen = mla and _GIVEN not in vars(config)  # A subclass has a constructor of its own.
+    if unseen and stated == (None, None) and None not in held and held != wanted[:2]:
+        raise contradiction(
+            names[0],
+            held[0],
+            f"and in a {type(config).__name__} it may have been given or be the default. Give it "
+            "the options' factor and length, or to keep its own, call patch_all() without YaRN "
+            "before you build it",
+        )
 
     variant = getattr(config, "experimental_attention_variant", None)
     if variant == "dsv4_hybrid" or (variant == "dsa" and not mla):
@@ -244,6 +275,10 @@ def fill_config(config: Any) -> None:
     else:
         setattr(config, ROUNDS, given.get(ROUNDS, wanted.rounds))
         setattr(config, MARKER, True)
+        # Megatron-Bridge saves a config's fields alone, so they must describe the model.
+        kind = fields.get("position_embedding_type")
+        if kind and "yarn" in str(kind.type) and config.position_embedding_type == "rope":
+            config.position_embedding_type = "yarn"
 
 
 def contradiction(name: str, value: Any, why: str) -> ParametersInvalid:

@@ -42,7 +42,8 @@ def main(argv: list[str]) -> int:
     os.environ.update(inherited)
     flags = {name.replace("_", "-") for name in flag_names(argv)}  # As ms-swift spells them.
     with launched(flags, source):
-        mindspeed_rope.patch_all(**keywords)
+        options.state.launched_with = keywords
+        mindspeed_rope.patch_all()
         if is_module:
             runpy.run_module(program, run_name="__main__", alter_sys=True)
         else:

@@ -1,6 +1,7 @@
 """Small models of each framework. `python -m tests.frameworks.jobs ORDER FILE` records them."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -236,6 +237,26 @@ def record_patched(cases, records):
     records["report"] = {line.target: (line.state, line.by) for line in manager().report()}
 
 
+def record_our_yarn(records):
+    """Our YaRN options: in a provider that is saved as its fields, and in mcore-bridge."""
+
+    def restored(fusion):
+        provider = bridge_model(fusion).config
+        names = [field.name for field in dataclasses.fields(provider) if field.init]
+        saved = {n: getattr(provider, n) for n in names if n.startswith(("yarn_", "position_"))}
+        mindspeed_rope.unpatch_all()
+        torch.manual_seed(0)
+        return bridge_model(fusion, **saved)
+
+    keywords = {"rope_scaling_type": "yarn", "yarn_scaling_factor": 4}
+    mindspeed_rope.patch_all(**keywords, rope_scaling_original_max_position_embeddings=16)
+    try:
+        swift_model(False)
+    except mindspeed_rope.ParametersInvalid as error:
+        records["swift with our yarn"] = str(error)
+    records["bridge with our yarn"] = [model_case(b, False) for b in (bridge_model, restored)]
+
+
 def main(order, path):
     """mcore-bridge comes last, because its import changes Megatron for good."""
     records = {}
@@ -251,6 +272,8 @@ def main(order, path):
             record_patched(cases, records)
             if order == "patch-last":
                 mindspeed_rope.unpatch_all()
+        if order == "patch-last":
+            record_our_yarn(records)
     homes = (f"{QWEN3_VL}.rope", *(f"{p}.qwen2_5_vl.rope_utils" for p in QWEN2_5_PARENTS))
     copies = [inspect.unwrap(sys.modules[home].apply_rotary_pos_emb_absolute) for home in homes]
     records["known copies"] = [digest(copy) in frameworks.ROW_PER_TOKEN for copy in copies]

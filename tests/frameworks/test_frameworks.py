@@ -22,7 +22,8 @@ CLEARS_THE_FIELD = {"swift-yarn", "bridge-yarn"}
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
     if not wheels.FOLDER.is_dir():
-        pytest.skip("run scripts/install_frameworks.sh first")
+        stop = pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip
+        stop("run scripts/install_frameworks.sh first")
     found = {}
     for order in ORDERS:
         path = tmp_path_factory.mktemp(order) / "records"
@@ -72,3 +73,8 @@ def test_the_report_names_who_is_on_top(records, order):
 
 def test_the_qwen_vl_functions_are_known_and_so_take_one_kernel(records):
     assert records["patch-last"]["known copies"] == [True] * 3
+
+
+def test_our_yarn_is_saved_with_a_provider_and_refused_where_it_cannot_apply(records):
+    torch.testing.assert_close(*records["patch-last"]["bridge with our yarn"])
+    assert "Use its rope_scaling" in records["patch-last"]["swift with our yarn"]

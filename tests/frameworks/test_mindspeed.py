@@ -132,6 +132,27 @@ def test_mindspeed_llm_takes_our_spelling_and_keywords():
         pass
 
 
+def test_mindspeed_llm_never_resumes_a_checkpoint_as_another_model(monkeypatch, caplog):
+    with job(LLM, "after", f"{YARN} --beta-fast 2 --rope-scaling-mscale 0.5"):
+        saved, expected = sys.modules["mindspeed.args_utils"].parsed, train()[0].expected
+    found = {"args": saved, "iteration": 1}, "", 0, 0
+    monkeypatch.setattr(
+        "megatron.training.checkpointing._load_base_checkpoint", lambda *_, **__: found
+    )
+    for flags in ("--finetune", YARN):
+        with job(LLM, "before", f"--load somewhere {flags}"):
+            assert train()[0] == expected
+    assert caplog.text.count("restored YaRN from the checkpoint") == 2
+    longer = "--load somewhere --max-position-embeddings 64"
+    with (
+        pytest.raises(ParametersInvalid, match="checkpoint's YaRN factor is 4"),
+        job(LLM, "after", longer),
+    ):
+        pass
+    with job(LLM, "after", f"{longer} {LENGTH}"):
+        assert "factor 4; this job uses --yarn-scaling-factor 8" in caplog.text
+
+
 @pytest.mark.parametrize(("mla", "width"), [(False, 8), (True, 16), (True, 8)])
 def test_a_packed_call_keeps_mindspeeds_meaning(mla, width):
     x, angles = torch.randn(10, 2, 16), torch.randn(6, 1, 1, width)

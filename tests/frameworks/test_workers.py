@@ -14,12 +14,14 @@ from mindspeed_rope.pretrain.run import main
 
 ROOT = str(Path(__file__).parents[2])
 
-# It has no knowledge of this package, and parses its own arguments.
+# It parses its own arguments.
 WORKER = """
 import sys
 
-def rotate_once():
+def rotate_once(patches=False):
     loaded = "mindspeed_rope" in sys.modules
+    if patches:  # The launcher's flags outlast the program's own call.
+        __import__("mindspeed_rope").patch_all()
     import megatron.training, torch
     from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
     _apply_rotary_pos_emb_bshd(torch.ones(4, 1, 2, 8), torch.ones(4, 1, 1, 8))
@@ -31,7 +33,8 @@ from .worker import rotate_once
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(sys.argv[1:], rotate_once(), pool.apply(rotate_once))
+        print(sys.argv[1:], rotate_once(True), pool.apply(rotate_once))
+        print("again", pool.apply(rotate_once, [True])[1])
 """
 # What a Ray worker does with `worker_process_setup_hook`, before it learns which GPUs are its own.
 RAY_WORKER = """
@@ -63,6 +66,7 @@ def test_a_module_and_its_spawned_worker_are_patched(tmp_path):
     flags = "--use-fused-rotary-pos-emb --rope-backend torch -m trainer.launch -m --rope-backend=x"
     out = python("-m", "mindspeed_rope", "run", *flags.split(), cwd=tmp_path)
     assert "['-m', '--rope-backend=x'] (True, {'torch': 1}) (False, {'torch': 1})" in out
+    assert "again {'torch': 2}" in out
 
 
 @pytest.mark.slow

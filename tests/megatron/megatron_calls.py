@@ -13,6 +13,8 @@ from tests.reference import ORDERS
 RELEASE = package_info.MINOR
 DEVICE = samples.default_device()
 KERNELS = {"cpu": "numba", "cuda": "triton", "npu": "npu"}[DEVICE.type]
+YARN = {"rope_scaling_type": "yarn", "yarn_scaling_factor": 4}
+YARN |= {"rope_scaling_original_max_position_embeddings": 8}
 _PARAMETERS = inspect.signature(rope_utils.apply_rotary_pos_emb).parameters
 
 

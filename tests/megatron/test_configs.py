@@ -18,6 +18,7 @@ import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, portable, samples
 from mindspeed_rope.megatron import manager, releases
 from mindspeed_rope.patching import PatchError
+from mindspeed_rope.runtime.settings import current
 from tests import reference
 from tests.megatron.megatron_calls import DEVICE, KERNELS, since
 from tests.targets import counting
@@ -182,3 +183,11 @@ def test_torch_compile_works_during_and_after_portable_mode():
     finally:
         portable.enable()
     assert zeros().eq(1).all()
+
+
+def test_a_named_keyword_overrides_configure_even_with_its_default():
+    mindspeed_rope.configure(rounding="eager", backend="torch")
+    mindspeed_rope.patch_all()
+    assert current() == ("torch", "eager")
+    mindspeed_rope.patch_all(rounding="once")
+    assert current() == ("torch", "once")

@@ -8,9 +8,10 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.common.embeddings import rope_utils
 
+import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, samples
 from tests import reference
-from tests.megatron.megatron_calls import DEVICE, RELEASE, apply, since
+from tests.megatron.megatron_calls import DEVICE, RELEASE, YARN, apply, since
 
 pytestmark = pytest.mark.usefixtures("rope")
 both_ways = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
@@ -86,8 +87,10 @@ def test_a_max_seqlen_on_the_device_is_not_read():
         assert rows_read(8, rows, [0, 3, 8], True, max_seqlen=unread) == expected
 
 
-def test_a_repeated_call_is_short_and_packed_input_adds_no_torch_operation():
+@pytest.mark.parametrize("keywords", [{}, YARN], ids=["plain", "yarn"])
+def test_a_repeated_call_is_short_and_packed_input_adds_no_torch_operation(keywords):
     """Python calls and torch operations are what a call's host time consists of."""
+    mindspeed_rope.patch_all(**keywords)
     config = samples.config(apply_rope_fusion=True)
     x, freqs = torch.randn(8, 1, 4, 16, requires_grad=True), torch.randn(8, 1, 1, 16)
     dispatcher, operations = rope_utils.apply_rotary_pos_emb, []

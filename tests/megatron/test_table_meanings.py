@@ -5,9 +5,10 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 
-from mindspeed_rope import samples
+import mindspeed_rope
+from mindspeed_rope import ParametersInvalid, samples
 from tests import reference
-from tests.megatron.megatron_calls import DEVICE, KERNELS, RELEASE
+from tests.megatron.megatron_calls import DEVICE, KERNELS, RELEASE, YARN, since
 from tests.reference import assert_rounded
 from tests.targets import counting
 
@@ -36,21 +37,55 @@ def test_each_packed_mrope_token_reads_its_own_angles(rope, as_rank):
             assert_rounded(y, reference.rotate_by(x, own[:, 0]))
 
 
-def test_a_packed_mrope_model_rotates_a_ranks_tokens_as_it_does_them_all(rope, as_rank):
-    cu, keys = torch.tensor(CU, device=DEVICE), []
+@pytest.mark.parametrize(
+    ("kind", "packed"),
+    [("mrope", True), ("mrope", False), pytest.param("yarn", True, marks=since(15))],
+)
+def test_a_model_rotates_a_ranks_tokens_as_it_does_them_all(as_rank, kind, packed):
+    mindspeed_rope.patch_all(**YARN if kind == "yarn" else {})
+    cu, keys = torch.tensor(CU if packed else [0, 40], device=DEVICE), []
     tokens, positions = torch.randint(256, (1, 40)).to(DEVICE), torch.randint(50, (3, 1, 40))
-    model = samples.gpt(mrope_config(num_layers=1), DEVICE, position_embedding_type="mrope")
+    model = samples.gpt(mrope_config(num_layers=1), DEVICE, position_embedding_type=kind)
     attention = model.decoder.layers[0].self_attention
     attention.core_attention.forward = lambda q, k, *_, **__: keys.append(k) or q.flatten(-2)
-    own = reference.packed_rows(CU, True, 2, 1)
+    own = reference.packed_rows(cu.tolist(), True, 2, 1)
     for rows in (slice(None), own):
-        packed = PackedSeqParams("thd", cu, cu, max_seqlen_q=40, max_seqlen_kv=40)
-        model(tokens[:, rows], positions.to(DEVICE), None, packed_seq_params=packed)
+        packing = PackedSeqParams("thd", cu, cu, max_seqlen_q=40, max_seqlen_kv=40)
+        model(
+            tokens[:, rows],
+            positions.to(DEVICE),
+            None,
+            packed_seq_params=packing if packed else None,
+        )
         as_rank(1, 2)
         model.rotary_pos_emb.cp_group = group = parallel_state.get_context_parallel_group()
         for name in {"pg_collection", "model_comm_pgs"} & vars(attention).keys():
             getattr(attention, name).cp = group
     torch.testing.assert_close(keys[1], keys[0][own])
+
+
+@pytest.mark.parametrize("mla", [False, pytest.param(True, marks=since(13))])
+def test_sections_do_not_make_a_table_per_token(rope, mla):
+    cu, keys = torch.tensor([0, 12, 40], device=DEVICE), []
+    tokens = torch.randint(256, (1, 40)).to(DEVICE)
+    for sections in (None, SECTIONS):
+        config = samples.config(mla=mla, num_layers=1, mrope_section=sections)
+        mindspeed_rope.patch_all(use_fused_rotary_pos_emb=bool(sections))
+        model = samples.gpt(config, DEVICE)
+        core = model.decoder.layers[0].self_attention.core_attention
+        core.forward = lambda q, k, v, *_, **__: keys.append(k) or v.flatten(-2)
+        packing = PackedSeqParams("thd", cu, cu, max_seqlen_q=48, max_seqlen_kv=48)
+        model(tokens, None, None, packed_seq_params=packing)
+    torch.testing.assert_close(*keys)
+
+
+@pytest.mark.skipif(RELEASE >= 14, reason="later releases keep the table whole")
+def test_packed_mla_under_context_parallelism_is_refused(rope):
+    model = samples.gpt(samples.config(mla=True, num_layers=1, apply_rope_fusion=True), DEVICE)
+    model.config.context_parallel_size, cu = 2, torch.tensor(CU, device=DEVICE)
+    packing = PackedSeqParams("thd", cu, cu, max_seqlen_q=20, max_seqlen_kv=20)
+    with pytest.raises(ParametersInvalid, match=r"needs megatron-core 0\.14"):
+        model(torch.randint(256, (1, 20)).to(DEVICE), None, None, packed_seq_params=packing)
 
 
 def test_a_longer_table_gives_its_first_rows(rope):

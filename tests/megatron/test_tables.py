@@ -1,5 +1,6 @@
 """The tables of Megatron's embeddings: every option counts, and caches are fresh and shared."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -157,3 +158,30 @@ def test_cached_cos_and_sin_have_the_flags_scale():
     )
     found = RotaryEmbedding(16, 1.0).get_cached_cos_sin(6)
     torch.testing.assert_close(found, YarnRotaryEmbedding(16, **YARN).get_cached_cos_sin(6))
+
+
+def test_sharing_reads_no_frequency_and_is_off_unless_asked_for(monkeypatch):
+    first, second, third = (RotaryEmbedding(16, 1.0) for _ in range(3))
+    with monkeypatch.context() as patch:
+        for name in ("tolist", "item", "cpu", "equal", "numpy", "__bool__", "__float__"):
+            patch.setattr(torch.Tensor, name, None)
+        plain = first(5)
+        assert second(5) is plain
+    first.inv_freq.data = first.inv_freq / 2
+    third.inv_freq.mul_(2)
+    assert first(5).equal(plain / 2) and second(5).equal(plain) and third(5).equal(plain * 2)
+    mindspeed_rope.patch_all()
+    assert RotaryEmbedding(16, 1.0)(5) is not RotaryEmbedding(16, 1.0)(5)
+
+
+@since(13)
+def test_cos_and_sin_from_a_graph_capture_are_kept_for_it_alone(monkeypatch):
+    first, second = (YarnRotaryEmbedding(20, **YARN) for _ in range(2))  # No other test's tables.
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        captured = weakref.ref(first.get_cached_cos_sin(24)[0]._base)
+    later = second.get_cached_cos_sin(24)[0]
+    assert later.data_ptr() != captured().data_ptr()
+    first.get_cached_cos_sin(48)
+    assert captured().equal(later)

@@ -8,6 +8,7 @@ import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding, rope_utils
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_config import MLATransformerConfig
 
 import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, samples
@@ -274,3 +275,39 @@ def test_flash_decodings_tables_give_the_dispatchers_values():
     embedding, x = RotaryEmbedding(24, 1.0), torch.randn(5, 1, 2, 24, device=DEVICE)
     y = rope_utils.apply_rotary_pos_emb_with_cos_sin(x, *embedding.get_cos_sin(5))
     torch.testing.assert_close(y, apply(x, embedding(5), False))
+
+
+@since(14)
+def test_an_mla_subclass_never_takes_the_options_in_silence():
+    @dataclasses.dataclass
+    class Provider(MLATransformerConfig):
+        pass
+
+    def yarn_of(**fields):
+        config = Provider(num_layers=1, hidden_size=64, num_attention_heads=4, **fields)
+        return config.rotary_scaling_factor, config.original_max_position_embeddings
+
+    with_yarn(8, 16)
+    for fields in ({}, {"rotary_scaling_factor": 40, "original_max_position_embeddings": 4096}):
+        with pytest.raises(ParametersInvalid, match="in a Provider it may have been given"):
+            yarn_of(**fields)
+    assert yarn_of(rotary_scaling_factor=8) == (8, 16)
+    assert yarn_of(rotary_scaling_factor=2, original_max_position_embeddings=64) == (2, 64)
+
+
+def test_a_config_that_is_finalized_again_keeps_its_model():
+    mindspeed_rope.patch_all()
+    model = build(sharp(num_layers=1))
+    expected = logits(model)
+    with_yarn(8, 16, fused=False)
+    model.config.__post_init__()
+    assert logits(model).equal(expected)
+
+
+@pytest.mark.parametrize("kind", ["mrope", "MLA", pytest.param("yarn", marks=since(15))])
+def test_llama3_scaling_is_not_dropped(kind):
+    with_yarn(8, 16) if kind == "yarn" else mindspeed_rope.patch_all(use_fused_rotary_pos_emb=True)
+    config = samples.config(mla=kind == "MLA", mrope_section=[3, 3, 2])
+    options = {} if kind == "MLA" else {"position_embedding_type": kind}
+    with pytest.raises(ParametersInvalid, match=f"rope_scaling=True, .* drops for {kind}"):
+        samples.gpt(config, DEVICE, rope_scaling=True, **options)

@@ -1,13 +1,16 @@
 """`mindspeed-rope pretrain` and scripts/pretrain_gpt.py, through Megatron's real trainer."""
 
 import json
+import os
 import re
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from tests.pretrain.trainer_jobs import MROPE, PRETRAIN, SCRIPT, TINY, launch
+from tests.pretrain.trainer_jobs import MROPE, PRETRAIN, ROOT, SCRIPT, TINY, launch
 
 
 @pytest.mark.slow
@@ -163,3 +166,13 @@ def test_help_lists_megatron_flags_and_ours():
     out = launch(*PRETRAIN, "--help-megatron").out
     assert "--tensor-model-parallel-size" in out
     assert "--rope-backend" in out
+
+
+@pytest.mark.parametrize("command", [PRETRAIN, [SCRIPT]], ids=["command", "script"])
+def test_ctrl_c_while_torch_is_imported_is_one_line(tmp_path, command):
+    (tmp_path / "torch.py").write_text("raise KeyboardInterrupt")
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    job = subprocess.run([sys.executable, *command], env=environment, capture_output=True)
+
+    assert job.returncode == 130
+    assert re.fullmatch(rb"\S+: interrupted\n", job.stderr)

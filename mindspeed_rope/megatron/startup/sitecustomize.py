@@ -30,5 +30,5 @@ def _run_the_next_sitecustomize() -> None:
 
 
 _hook = runpy.run_path(str(_HERE.parents[1] / "import_hook.py"))["ImportHook"]
-_hook.after_package("megatron", "megatron.core", _patch)
+_hook.after_packages(("megatron",), "megatron.core", _patch)
 _run_the_next_sitecustomize()
