@@ -18,6 +18,7 @@ from .norm_rows import BFLOAT16, FLOAT16, FLOAT32, WIDTH, Operand
 
 _FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _STREAMED_BYTES = 10 << 20
+"""A result this large leaves the caches anyway, and writing past them saves reading it first."""
 _set_address = struct.Struct("q").pack_into
 
 

@@ -33,13 +33,12 @@ from .norm_rows import (
     source,
     stack_space,
     target,
-    total,
     widen,
     write,
     write_wide,
     zeros,
 )
-from .simd import fma, take
+from .simd import fma, lane_sum, take
 
 OPERANDS = (*BACKWARD_INPUTS, "residual", "y", *(f"d{name}" for name in INPUTS))
 
@@ -100,7 +99,7 @@ def _statistics(job: Any, x: int, row: Row, fmt: int) -> Any:
         if attempt:  # The pivot is a value of x's format, so as padding it adds nothing to a sum.
             spare = row.stack + job.dx.buffer
             write(spare, 0, fmt, split, zeros() + (pivot + mean), False)
-            pivot = total(take(read(spare, 0, fmt, split), (0,)))
+            pivot = lane_sum(take(read(spare, 0, fmt, split), (0,)))
             if hidden % WIDTH:
                 copy(x + hidden * size_of(fmt), spare, WIDTH * size_of(fmt))
         sums = squares = zeros()
@@ -108,8 +107,8 @@ def _statistics(job: Any, x: int, row: Row, fmt: int) -> Any:
             fetch(next_x, c, size_of(fmt))
             centered = read(x, c, fmt, split) - pivot
             sums, squares = sums + centered, fma(centered, centered, squares)
-        mean = np.float64(total(sums)) / hidden if job.centers else 0.0
-        variance = np.float64(total(squares)) / hidden - mean * mean
+        mean = np.float64(lane_sum(sums)) / hidden if job.centers else 0.0
+        variance = np.float64(lane_sum(squares)) / hidden - mean * mean
         if not job.centers or mean * mean <= 4 * variance < np.inf:
             break
     rstd = 1 / math.sqrt(max(variance, 0.0) + job.eps)
@@ -217,17 +216,17 @@ def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> No
                 _accumulate(dshift, c, g)
                 _accumulate(dscale, c, product)
     # dx = rstd * (grad_hat - mean(grad_hat) - x_hat * mean(grad_hat * x_hat))
-    slope = np.float32(-total(moments) / hidden * rstd)
-    level = np.float32(-total(sums) / hidden * rstd if job.centers else 0.0)
-    dx, skipped = target(job.dx, row), source(job.grad_residual, row)
+    slope = np.float32(-lane_sum(moments) / hidden * rstd)
+    level = np.float32(-lane_sum(sums) / hidden * rstd if job.centers else 0.0)
+    dx, grad_residual = target(job.dx, row), source(job.grad_residual, row)
     next_branch, gated = next_row(job.branch, row), job.gate.address != 0
     streaming = job.dx.streaming
     for c in range(0, hidden, WIDTH):
         fetch(next_branch, c, size)
         x_hat = fma(read(x, c, fmt, split) - pivot, rstd, offset)
         v = fma(read(grad, c, fmt, split) * read_wide(gains, c), rstd, fma(x_hat, slope, level))
-        if skipped:
-            v = v + read(skipped, c, fmt, split)
+        if grad_residual:
+            v = v + read(grad_residual, c, fmt, split)
             if gated:
                 write_wide(wide_dx, c, v)
         write(dx, c, fmt, split, v, streaming)

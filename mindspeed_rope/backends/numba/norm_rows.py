@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from .addresses import copy, prefetch
 from .formats import SPLIT, load, put, store
 from .launcher import helper
-from .simd import I8, I64, constant, shuffle, static, take, where
+from .simd import I8, I64, constant, static, take, where
 
 WIDTH = 32
 """Channels in a vector: enough registers that a running sum never waits for its last addition."""
@@ -65,19 +64,6 @@ def stack_space(_: Any, size: Any) -> Any:
         return builder.ptrtoint(block, I64)
 
     return static(generate, types.int64, types.int64)
-
-
-@intrinsic
-def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes, in a fixed order."""
-
-    def generate(builder: Any, value: Any) -> Any:
-        while (half := value.type.count // 2) > 0:
-            halves = (shuffle(builder, value, range(at, at + half)) for at in (0, half))
-            value = builder.fadd(*halves)
-        return builder.extract_element(value, ir.IntType(32)(0))
-
-    return static(generate, types.float32, vector)
 
 
 @helper

@@ -42,7 +42,7 @@ def layernorm_scale_shift(
 def gated_residual(x: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:
     """`x + gate * branch`, in x's dtype. x and branch are [B,S,H]; gate is shaped like a scale."""
     _check_branch(branch)
-    options = "none", 0.0, False, branch.dtype is getattr(x, "dtype", None)
+    options = "none", 0.0, "", branch.dtype is getattr(x, "dtype", None)
     return run(NORM, options, None, (x, branch, gate, None, None, None, None))[0]
 
 
@@ -105,9 +105,15 @@ def _apply(kind: str, eps: Any, *tensors: Any) -> tuple[Tensor, ...]:
         raise ParametersInvalid(f"kind is {kind!r}; it must be one of {', '.join(KINDS)}")
     if not isinstance(eps, _NUMBERS):
         raise ParametersInvalid(f"eps is {eps!r}; it must be a number, 0 or more")
-    x, shift = tensors[0], tensors[-1]
-    full = getattr(shift, "ndim", 0) == 3 and bool(shift.shape == getattr(x, "shape", None))
-    return run(NORM, (kind, eps, full, False), None, tensors)
+    x, _, _, _, _, scale, shift = tensors
+    like = ""
+    if isinstance(shift, Tensor):
+        shape = shift.shape
+        if len(shape) == 3 and shape[1] != 1:
+            like = "x" if shape == getattr(x, "shape", None) else ""
+        elif shape == getattr(scale, "shape", None) and shift.dtype is scale.dtype:
+            like = "scale"
+    return run(NORM, (kind, eps, like, False), None, tensors)
 
 
 def _with_module(

@@ -35,7 +35,7 @@ def _eager(options: Any, backend: str, *tensors: Any) -> Tensors:
 def _saves(options: Options, needs: tuple[bool, ...]) -> tuple[int, ...]:
     if options.kind == "none":
         return (_BRANCH, _GATE) if needs[_GATE] or not options.branch_has_x_dtype else (_GATE,)
-    keeps_shift = needs[_SHIFT] and not options.shift_has_x_shape
+    keeps_shift = needs[_SHIFT] and options.shift_like not in ("x", "scale")
     return tuple(range(_SHIFT + keeps_shift))
 
 
@@ -52,9 +52,10 @@ def _backward(
         if x.dtype != grads[0].dtype:  # A saved-tensor hook changed it. Kernels take one dtype.
             x = x.to(grads[0].dtype)
         tensors = (x, *saved[1:], grads[0] if len(grads) == 2 else None, grads[-1])
-    if needs[_SHIFT] and (shift is None or (shift.ndim == 3 and shift.shape[1] != 1)):
+    shared_rows = shift is not None and shift.ndim == 3 and shift.shape[1] != 1
+    if needs[_SHIFT] and (shared_rows or options.shift_like == "x"):
         found[_SHIFT], wanted[_SHIFT] = grads[-1], False
-        if shift is not None:  # The samples share it, and their sum is to be rounded once.
+        if shared_rows:  # The samples share it, and their sum is to be rounded once.
             found[_SHIFT] = grads[-1].to(torch.promote_types(grads[-1].dtype, shift.dtype))
     ungated = needs[_BRANCH] and saved[_GATE] is None
     if ungated:

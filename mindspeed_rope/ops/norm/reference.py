@@ -32,7 +32,7 @@ def forward(call: Call, *inputs: Tensor | None) -> Tensors:
     residual = _residual(call, x, branch, gate)
     found = {"residual": residual}
     if call.spec.kind != "none":
-        y = _affine(_normalized(call, _centered(call, residual))[0], weight, bias)
+        y = _normalized(call, _centered(call, residual), weight, bias)[0]
         found["y"] = _affine(y, None if scale is None else 1 + scale, shift)
     return tuple(found[name].to(call.spec.dtype).contiguous() for name in call.results)
 
@@ -89,9 +89,9 @@ def _centered(call: Call, x: Tensor) -> Tensor:
     return x - x.detach().mean(-1, keepdim=True) if call.spec.kind == "layer" else x
 
 
-def _normalized(call: Call, x: Tensor) -> tuple[Any, ...]:
+def _normalized(call: Call, x: Tensor, weight: Any = None, bias: Any = None) -> tuple[Any, ...]:
     """The normalized rows, their means and their inverse standard deviations."""
     if call.spec.kind == "layer":
-        return torch.native_layer_norm(x, x.shape[-1:], None, None, call.eps)
+        return torch.native_layer_norm(x, x.shape[-1:], weight, bias, call.eps)
     rstd = torch.rsqrt((x * x).mean(-1, keepdim=True) + call.eps)
-    return x * rstd, None, rstd
+    return _affine(x * rstd, weight, bias), None, rstd

@@ -30,9 +30,10 @@ class Options(NamedTuple):
     kind: str
     """One of KINDS, or "none" for the residual alone."""
     eps: float
-    shift_has_x_shape: bool
+    shift_like: str
+    """It is "x" if shift has x's shape, and "scale" if it is just like a scale per sample."""
     branch_has_x_dtype: bool
-    """With these two, backward need not save a large tensor only to learn its shape or dtype."""
+    """With these two, backward need not save a tensor only to learn its shape or dtype."""
 
 
 class BackwardOptions(NamedTuple):
@@ -124,10 +125,10 @@ def describe_backward(options: BackwardOptions, layouts: Sequence[Layout | None]
     inputs = _by_name(layouts)
     x = inputs.get("x") or inputs["grad_residual"]
     check_inputs({"x": x} | inputs)
-    results, batch = {}, x.shape[0]
+    results, batch, known = {}, x.shape[0], {"shift": inputs.get("scale", x)} | inputs
     for index, name in enumerate(INPUTS):
         if options.wanted >> index & 1:
-            shape, _, dtype, _ = inputs.get(name, x)
+            shape, _, dtype, _ = known.get(name, x)
             if name in MODULATIONS and batch != 1 and (len(shape) == 1 or shape[0] == 1):
                 shape = (batch, *(shape[1:] or shape))
                 dtype = torch.promote_types(dtype, torch.float32)

@@ -87,8 +87,9 @@ def test_backward_uses_the_back_end_of_its_forward_pass():
     assert calls == {"torch": 1}
 
 
-def test_only_x_the_parameters_and_scale_are_saved():
-    tensors, saved = leaves(inputs((2, 3, 32), layouts=("BH", "BSH"))), []
+@pytest.mark.parametrize("shift", ["BH", "BSH"])
+def test_only_x_the_parameters_and_scale_are_saved(shift):
+    tensors, saved = leaves(inputs((2, 3, 32), layouts=("BH", shift))), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         fused(*tensors)
     assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in tensors[:4]]

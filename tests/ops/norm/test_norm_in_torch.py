@@ -8,7 +8,7 @@ from mindspeed_rope import gated_residual, gated_residual_norm
 from tests.ops.norm.norm_reference import NAMES, check, definition, fused, inputs, leaves, passes
 from tests.targets import counting
 
-GATED = "BH", "B1H", "BH"
+GATED = "BH", "B1H", "BH"  # A shift that is unlike its scale is saved too.
 
 
 def _assert_close(found, expected, **tolerance):
