@@ -21,6 +21,7 @@ from .options import Options, flag, say, state
 from .yarn import Yarn
 
 _CHECKPOINTING = "megatron.training.checkpointing"
+_GLOBAL_VARS = "megatron.training.global_vars"
 
 
 def register(patches: PatchManager) -> None:
@@ -47,6 +48,8 @@ def saved_arguments(args: argparse.Namespace) -> argparse.Namespace | None:
             contextlib.suppress(Exception, SystemExit),
             contextlib.redirect_stdout(io.StringIO()),
             mock.patch.object(torch, "load", load_lazily),
+            # MindSpeed-LLM's loader reads the global arguments, which are not set yet.
+            mock.patch(f"{_GLOBAL_VARS}._GLOBAL_ARGS", scratch),
         ):
             result = checkpointing.load_args_from_checkpoint(scratch, load_arg=name)
             if isinstance(result, tuple):
@@ -120,10 +123,10 @@ def _wrap_check(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def check_checkpoint_args(checkpoint_args: Any, *rest: Any, **kwargs: Any) -> Any:
-        args = importlib.import_module("megatron.training.global_vars").get_args()
+        args = importlib.import_module(_GLOBAL_VARS).get_args()
         theirs, ours = yarn_of(checkpoint_args), yarn_of(args)
         if theirs and theirs not in (ours, state.checkpoint_yarn):
-            if ours is None and "rope_scaling_type" not in state.typed:
+            if ours is None and not getattr(args, "rope_scaling_type", None):
                 raise ParametersInvalid(
                     f"the checkpoint has YaRN, and this model was built without. Pass "
                     f"{_spell(theirs)}, or --rope-scaling-type none to drop it"

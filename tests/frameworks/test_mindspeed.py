@@ -135,10 +135,12 @@ def test_mindspeed_llm_takes_our_spelling_and_keywords():
 def test_mindspeed_llm_never_resumes_a_checkpoint_as_another_model(monkeypatch, caplog):
     with job(LLM, "after", f"{YARN} --beta-fast 2 --rope-scaling-mscale 0.5"):
         saved, expected = sys.modules["mindspeed.args_utils"].parsed, train()[0].expected
-    found = {"args": saved, "iteration": 1}, "", 0, 0
-    monkeypatch.setattr(
-        "megatron.training.checkpointing._load_base_checkpoint", lambda *_, **__: found
-    )
+
+    def load(*_, **__):
+        importlib.import_module("megatron.training").get_args()  # As its wrapper for LoRA does.
+        return {"args": saved, "iteration": 1}, "", 0, 0
+
+    monkeypatch.setattr("megatron.training.checkpointing._load_base_checkpoint", load)
     for flags in ("--finetune", YARN):
         with job(LLM, "before", f"--load somewhere {flags}"):
             assert train()[0] == expected
