@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..runtime import settings
-from ..runtime.torch_private import constant_when_compiled, jit_tracing
+from ..runtime.settings import in_force
+from ..runtime.torch_private import constant_when_compiled, graph_task, jit_tracing
 from .source import Unfusable
 
 _SWITCH = "_mindspeed_rope_fused"
@@ -19,9 +21,19 @@ _SWITCH = "_mindspeed_rope_fused"
 
 _forwards: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
+MIN_ELEMENTS = {"cpu": 1 << 15, "accelerator": 1 << 21}
+"""Below this, torch's own norms, product and sum take less host time than a fused call."""
 
-def make_forward(cls: Any, fused: Callable[..., Any]) -> Callable[..., Any]:
-    """`fused`, for as long as it is wanted. Compilers and tracers get the class's own code."""
+
+def is_large(x: Any) -> bool:
+    return type(x) is Tensor and x.numel() >= MIN_ELEMENTS["cpu" if x.is_cpu else "accelerator"]
+
+
+def make_forward(cls: Any, fused: Callable[..., Any], large_only: bool) -> Callable[..., Any]:
+    """`fused`, for as long as it is wanted. Compilers and tracers get the class's own code.
+
+    With `large_only`, so does a call without a large tensor, in which nothing would be fused.
+    """
     original = cls.forward
 
     @constant_when_compiled  # Dynamo cannot look into a class that is allowed in its graphs.
@@ -29,12 +41,14 @@ def make_forward(cls: Any, fused: Callable[..., Any]) -> Callable[..., Any]:
         return cls.forward is original
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() and is_unchanged():
-            return original(self, *args, **kwargs)
+        if is_compiling():
+            return (original if is_unchanged() else cls.forward)(self, *args, **kwargs)
         current = type(self).forward
-        if current is not original or _SWITCH not in self.__dict__:
+        if large_only and not any(map(is_large, (*args, *kwargs.values()))):
             return current(self, *args, **kwargs)
-        if jit_tracing() or settings.current().rounding == "eager":
+        if current is not original or _SWITCH not in self.__dict__ or jit_tracing():
+            return current(self, *args, **kwargs)
+        if (in_force.settings if graph_task() == -1 else settings.current()).rounding == "eager":
             return current(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 

@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 
 from ..ops.norm import scale_shift_norm
 from ..ops.norm.spec import MAX_HIDDEN
-from ..ops.rope.api import HeadNorm
 from ..ops.rope.spec import Norm
 from ..runtime.torch_private import calls_forward_only
 from . import instance
+from .instance import is_large
 from .pending import Normalized, Residual, force
 from .probing import (
     DTYPES,
@@ -37,12 +37,11 @@ _ROOTS = frozenset(("layer_norm", "pow", "rms_norm", "rsqrt", "sqrt"))
 _NAMES = LAYOUT_NAMES | _ROOTS | {"bias", "functional", "mean", "nn", "square", "var", "weight"}
 _NAMES |= {"is_torch_npu_available", "npu_rms_norm", "torch_npu"}  # diffusers' RMSNorm.
 
-MIN_ELEMENTS = {"cpu": 1 << 16, "accelerator": 1 << 21}
-"""Below this, torch's own LayerNorm, product and sum take less host time than a fused call."""
-
 
 class NormPlan(NamedTuple):
     norm: Norm
+    across_heads: Norm
+    """The same norm, for rows that a view has cut into heads."""
     dtype: torch.dtype
     """Of the result."""
     order: Order | None
@@ -73,23 +72,26 @@ class ProvenNorm(Prover):
         self.is_native = bool(self.purity.used & {"layer_norm", "rms_norm"})
 
     def _parameters(self, module: Any) -> tuple[Any, Any]:
-        weight = getattr(module, "weight", None) if self.has_weight else None
-        return weight, getattr(module, "bias", None) if self.has_bias else None
+        weight = _attribute(module, "weight") if self.has_weight else None
+        return weight, _attribute(module, "bias") if self.has_bias else None
 
-    def find(self, module: Any, x: Any, widened: bool = False) -> tuple[NormPlan, HeadNorm] | None:
-        """What `module(x)` is, or `module(x.float())` if `widened`, if a kernel can compute it."""
+    def find(self, module: Any, x: Any, widened: bool = False) -> tuple[NormPlan, Any, Any] | None:
+        """The plan, weight and bias for `module(x)`, or for `module(x.float())` if `widened`."""
         if type(x) is not Tensor or is_compiling() or not self.purity.holds():
             return None
         device, (weight, bias) = x.device, self._parameters(module)
         dtype = torch.float32 if widened and x.dtype in DTYPES else x.dtype
         signature: list[Any] = [(Tensor, x.shape, x.stride(), dtype, device)]
         for p in weight, bias:
-            if p is not None and (type(p) not in PLAIN or p.device != device):
+            if p is None:
+                signature.append(None)
+            elif type(p) in PLAIN and p.device == device and p.is_contiguous():
+                signature.append((Tensor, p.shape, None, p.dtype, device))
+            else:
                 return None
-            signature.append(None if p is None else (Tensor, p.shape, None, p.dtype, device))
         signature += map(module.__dict__.get, self.purity.settings)
-        plan = self.plan(tuple(signature), device.type, module)
-        return plan and (plan, HeadNorm(plan.norm, weight, bias))
+        plan = self.plan(tuple(signature), x, module)
+        return plan and (plan, weight, bias)
 
     def prove(self, samples: tuple[Any, ...], subject: Any) -> NormPlan:
         given = [sample for sample in samples[:3] if sample]
@@ -118,15 +120,16 @@ class ProvenNorm(Prover):
         if len({norm.eps for norm in norms}) > 1:
             raise Unfusable("a probe cannot tell which of its settings is the epsilon")
         keeps_order = axis_order(y.shape, y.stride()) == samples[0].order
-        return NormPlan(norms[0], y.dtype, output_order(y), keeps_order)
+        return NormPlan(norms[0], norms[0]._replace(across_heads=True), y.dtype, output_order(y), keeps_order)
 
     def alone(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """The `forward` of a patched RMSNorm."""
-        found = self.find(module, args[0]) if len(args) == 1 and not kwargs else None
-        if not found or (self.is_native and not args[0].is_cpu):  # There torch has a kernel.
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        has_kernel = self.is_native and not getattr(x, "is_cpu", True)  # torch's own.
+        if has_kernel or not (found := self.find(module, x)):
             return self.forward(module, *args, **kwargs)
-        (norm, dtype, order, _), (_, weight, bias) = found
-        x = widened_to(args[0] if order is None else args[0].permute(order), dtype)
+        (norm, _, dtype, order, _), weight, bias = found
+        x = widened_to(x if order is None else x.permute(order), dtype)
         if norm.zero_centered and weight is not None:
             rows = x if x.ndim == 3 else x.reshape(1, x.shape[:-1].numel(), x.shape[-1])
             y = scale_shift_norm(rows, None, None, weight, bias, norm.eps, norm.kind)
@@ -139,11 +142,11 @@ class ProvenNorm(Prover):
     def defer(self, module: Any, source: Any, widened: bool = False) -> Any:
         """`module(source)`, pending unless somebody has hooked or replaced the module."""
         x = source.x if type(source) is Residual else source
-        if (self.kind == "rms" or is_large(x)) and self._can_bypass(module):
-            found = self.find(module, x, widened)
-            if found:
-                return Normalized(module, source, widened, x, found[1], found[0])
-        x = force(source)
+        worthwhile = not self.is_native or is_large(x)
+        if worthwhile and self._can_bypass(module) and (found := self.find(module, x, widened)):
+            plan, weight, bias = found
+            return Normalized(module, source, widened, x, (plan.norm, weight, bias), plan)
+        x = source if type(source) is Tensor else force(source)
         return module(x.float() if widened else x)
 
     def _can_bypass(self, module: Any) -> bool:
@@ -151,8 +154,10 @@ class ProvenNorm(Prover):
         return same and calls_forward_only(module, False, True) and instance.has_own_forward(module)
 
 
-def is_large(x: Any) -> bool:
-    return type(x) is Tensor and x.numel() >= MIN_ELEMENTS["cpu" if x.is_cpu else "accelerator"]
+def _attribute(module: Any, name: str) -> Any:
+    """`Module.__getattr__` is slow, and a parameter is mostly where it was registered."""
+    found = None if name in module.__dict__ else module._parameters.get(name)
+    return getattr(module, name, None) if found is None else found
 
 
 def widened_to(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.rope.api import HeadNorm
 
 
 class Pending:
@@ -42,13 +41,16 @@ class Residual(Pending):
 
 
 class Normalized(Pending):
-    """`module(source)`, or `module(source.float())` if `widened`. `x` has the source's layout."""
+    """`module(source)`, or `module(source.float())` if `widened`. `x` has the source's layout.
+
+    `norm` has the fields of a `HeadNorm`, and `plan` is a `NormPlan`.
+    """
 
     head_axis = 0
     """If a view has cut the norm's rows into heads, their (negative) axis."""
 
     def __init__(
-        self, module: Any, source: Any, widened: bool, x: Tensor, norm: HeadNorm, plan: Any
+        self, module: Any, source: Any, widened: bool, x: Tensor, norm: Any, plan: Any
     ) -> None:
         self.module, self.source, self.widened = module, source, widened
         self.x, self.norm, self.plan = x, norm, plan
@@ -81,6 +83,7 @@ class Joined(Pending):
 
     def __init__(self, parts: Sequence[Normalized], axis: int) -> None:
         self.parts, self.axis = parts, axis
+        self.sizes = [part.x.shape[axis] for part in parts]
 
     def compute(self) -> Tensor:
         return torch.cat([force(part) for part in self.parts], self.axis)

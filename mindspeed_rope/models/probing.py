@@ -111,8 +111,9 @@ class Prover:
         self._plans: dict[Any, Any] = {}
         self._proofs: dict[Any, Any] = {}
 
-    def plan(self, signature: tuple[Any, ...], device: str, subject: Any) -> Any:
-        """How to run such a call, or None if the model's own code must."""
+    def plan(self, signature: tuple[Any, ...], like: Tensor, subject: Any) -> Any:
+        """How to run such a call on `like`'s device, or None if the model's own code must."""
+        device = "cpu" if like.is_cpu else like.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         try:
             return self._plans[signature, autocast]
@@ -135,7 +136,7 @@ class Prover:
             plans.warn_once(f"a call of {self.name} is not fused: {proof}")
             plan = None
         else:
-            plan = self.bind(proof, shapes)
+            plan = self.bind(proof, signature, shapes)
         self._plans[signature, autocast] = plan
         return plan
 
@@ -143,7 +144,7 @@ class Prover:
         """What `subject` computes, given the signature with a `Sample` for each tensor."""
         raise NotImplementedError
 
-    def bind(self, proof: Any, shapes: Sequence[Sequence[int]]) -> Any:
+    def bind(self, proof: Any, signature: Any, shapes: Sequence[Sequence[int]]) -> Any:
         """The plan for tensors of these shapes."""
         return proof
 

@@ -98,10 +98,10 @@ class Purity:
         if name not in scope and name in _BUILTINS:
             return
         value = scope.get(name)
-        self._bindings.append((scope.get, name, value))
         is_torch = isinstance(value, ModuleType) and value.__name__.split(".")[0] == "torch"
         if is_torch or value is torch.Tensor or name in self._names - LAYOUT_NAMES:
             return
+        self._bindings.append((scope.get, name, value))
         if not callable(value) or isinstance(value, type):
             raise Unfusable(f"it uses {name}")
         try:

@@ -10,7 +10,8 @@ from torch.compiler import is_compiling
 
 from ..ops.norm import gated_residual, residual_norm, scale_shift_norm
 from ..ops.norm.spec import MAX_HIDDEN
-from .norms import is_large, widened_to
+from .instance import is_large
+from .norms import widened_to
 from .pending import Normalized, Residual, force
 from .probing import DTYPES, PLAIN, has_kernels
 

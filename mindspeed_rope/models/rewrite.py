@@ -22,7 +22,7 @@ from .source import Unfusable
 ROPE, QK_NORM = "RoPE", "QK norm"
 MODULATION, RESIDUAL = "norm with modulation", "gated residual"
 
-_SOUNDS_LIKE_ROPE = re.compile("apply.*(rot|rope)", re.IGNORECASE)
+_SOUNDS_LIKE_ROPE = re.compile(r"[\w.]*apply\w*(rot|rope)\w*", re.IGNORECASE)
 """Decides only whether a call that is not fused is worth reporting."""
 
 
@@ -64,9 +64,24 @@ def rewrite(
     if not deferral.helpers:
         return Rewritten(None, [], rewriter.left)
     deferral.finish()
+    _pair_rotations(tree, deferral.helpers)
     fused = source.redecorate(function, source.build(inner, tree, deferral.helpers))
     pending = tuple(inner.__code__.co_varnames.index(name) - 1 for name in deferral.parameters)
     return Rewritten(fused, rewriter.fused, rewriter.left, pending)
+
+
+def _pair_rotations(tree: ast.FunctionDef, helpers: Mapping[str, Any]) -> None:
+    """Make one call of `q = rotate(q, tables)` and `k = rotate(k, tables)`."""
+    for parent in (tree, *syntax.walk(*tree.body)):
+        if parent is tree or isinstance(parent, ast.If):
+            for body in parent.body, getattr(parent, "orelse", []):
+                for index in reversed(range(len(body) - 1)):
+                    call = syntax.repeated_call(*body[index : index + 2])
+                    if call and isinstance(helpers.get(call.func.id), Rotary):
+                        first, second = body[index], body.pop(index + 1)
+                        call.func = ast.Attribute(call.func, "twice", ast.Load())
+                        call.args.insert(2, second.value.args[1])
+                        first.targets = [ast.Tuple(first.targets + second.targets, ast.Store())]
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -129,9 +144,8 @@ class _Rewriter(ast.NodeTransformer):
     def _method(self, node: Any) -> ast.AST | None:
         """Follow `self.name(...)` into a method or an attention processor."""
         code, name = self.function.__code__, getattr(node.func, "attr", "")
-        if not code.co_argcount or not syntax.is_name(
-            getattr(node.func, "value", None), code.co_varnames[0]
-        ):
+        receiver = getattr(node.func, "value", None)
+        if not code.co_argcount or not syntax.is_name(receiver, code.co_varnames[0]):
             return None
         owner, function = self.owner, inspect.getattr_static(self.owner, name, None)
         if not isinstance(function, FunctionType):
@@ -160,10 +174,8 @@ class _Rewriter(ast.NodeTransformer):
     def _rotation(self, node: Any) -> ast.AST | None:
         if not node.args or len(node.args) + len(node.keywords) < 2:
             return None
-        name, (function, is_local) = (
-            ast.unparse(node.func),
-            source.resolve(self.function, self.tree, node.func),
-        )
+        function, is_local = source.resolve(self.function, self.tree, node.func)
+        name = ast.unparse(node.func)
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         values = []
         for argument in arguments:  # A star is taken to give cos and sin.
@@ -177,9 +189,7 @@ class _Rewriter(ast.NodeTransformer):
                 prove_some_call(function, values, keywords, "view_as_complex" in site.purity.used)
             except Unfusable as reason:
                 self._sites[key] = None
-                if _SOUNDS_LIKE_ROPE.search(name) and isinstance(
-                    node.func, (ast.Name, ast.Attribute)
-                ):
+                if _SOUNDS_LIKE_ROPE.fullmatch(name):
                     self.left[name] = str(reason)
         if self._sites[key] is None:
             return None

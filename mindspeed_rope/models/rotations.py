@@ -13,7 +13,6 @@ from torch.compiler import is_compiling
 from ..ops.rope.api import HeadNorm, rotate_qk
 from ..ops.rope.spec import Rotation
 from . import rotation_proof
-from .norms import widened_to
 from .pending import Joined, Normalized, Pending, force, is_plain_norm
 from .probing import PLAIN, Order, Prover, inverse
 from .purity import LAYOUT_NAMES, SMALL, Purity
@@ -38,7 +37,11 @@ class Plan(NamedTuple):
     proof: Proof
     table_shape: tuple[int, ...]
     """With the inputs' number of axes, less the last."""
+    first: Any
+    """The signature of the first argument alone."""
     together: Launch | None
+    differ: int
+    """The negative axis along which q and k have different sizes, or 0."""
     apart: tuple[Launch, ...]
 
 
@@ -53,21 +56,33 @@ class Rotary(Prover):
         self.function = None if is_local else function  # A local function is made on every call.
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tensors: list[Any] = []
+        plan = self._find(function, args, kwargs, tensors)
+        if plan is None:
+            return function(*map(force, args), **kwargs)
+        outputs = _run(plan, tensors[: len(plan.apart)], tensors)
+        return tuple(outputs) if plan.proof.returns_tuple else outputs[0]
+
+    def twice(self, function: Any, q: Any, k: Any, /, *args: Any, **kwargs: Any) -> Sequence[Any]:
+        """`function` of q and of k, in one launch if they are alike."""
+        tensors: list[Any] = []
+        plan = self._find(function, (q, *args), kwargs, tensors)
+        if plan and not plan.proof.returns_tuple and _signature((k,), tensors) == plan.first:
+            return _run(plan, [tensors[0], tensors[-1]], tensors)
+        return self(function, q, *args, **kwargs), self(function, k, *args, **kwargs)
+
+    def _find(self, function: Any, args: Any, kwargs: Any, tensors: list[Any]) -> Plan | None:
         known = self.function is None or function is self.function
         if known and not is_compiling() and self.purity.holds():
-            tensors: list[Any] = []
-            signature = _signature((*args, *kwargs.values()), tensors)
+            signature = _signature((*args, *kwargs.values()) if kwargs else args, tensors)
             if signature and tensors and isinstance(tensors[-1], Tensor):
-                device = tensors[-1].device.type
-                plan = self.plan((tuple(kwargs), *signature), device, function)
-                if plan is not None:
-                    return _run(plan, tensors)
-        return function(*map(force, args), **kwargs)
+                return self.plan((tuple(kwargs), signature), tensors[-1], function)
+        return None
 
     def prove(self, samples: tuple[Any, ...], subject: Any) -> Proof:
-        return rotation_proof.prove(subject, samples[1:], samples[0])
+        return rotation_proof.prove(subject, samples[1], samples[0])
 
-    def bind(self, proof: Proof, shapes: Sequence[Sequence[int]]) -> Plan:
+    def bind(self, proof: Proof, signature: Any, shapes: Sequence[Sequence[int]]) -> Plan:
         heads, given = shapes[: len(proof.dtypes)], tuple(shapes[proof.tables[0].tensor][:-1])
         sizes = iter(n for n in given if n != 1)
         axes = range(len(heads[0]) - 1)
@@ -84,32 +99,34 @@ class Rotary(Prover):
             as_given = as_given and len(given) <= len(shape)
             return Launch(dtype, order, back, None if as_given else wanted, table_order)
 
-        together = launch(0) if len(heads) == 2 and _can_share(proof, *heads) else None
-        return Plan(proof, shape, together, tuple(map(launch, range(len(heads)))))
+        apart = tuple(map(launch, range(len(heads))))
+        q, k = heads[0], heads[-1]
+        differ = [axis - len(q) for axis in range(len(q)) if q[axis] != k[axis]]
+        together = apart[0] if _can_share(proof, k, differ) else None
+        return Plan(proof, shape, signature[1][:1], together, sum(differ), apart)
 
 
-def _can_share(proof: Proof, q: Sequence[int], k: Sequence[int]) -> bool:
-    """Whether one launch can take both: they differ only in their numbers of heads."""
-    orders = ([a for a in order or range(len(k)) if k[a] > 1] for order in proof.orders)
-    differ = [axis for axis in range(len(q)) if q[axis] != k[axis]]
-    heads_only = len(differ) <= 1 and not {*differ} & {*proof.table_axes, len(q) - 1}
-    return heads_only and next(orders) == next(orders) and proof.dtypes[0] == proof.dtypes[1]
+def _can_share(proof: Proof, k: Sequence[int], differ: list[int]) -> bool:
+    """Whether one launch can take q and k: they differ only in their numbers of heads."""
+    orders = [[a for a in order or range(len(k)) if k[a] > 1] for order in proof.orders]
+    fixed = {-1, *(axis - len(k) for axis in proof.table_axes)}
+    heads_only = len(differ) <= 1 and fixed.isdisjoint(differ)
+    return heads_only and orders[0] == orders[-1] and proof.dtypes[0] == proof.dtypes[-1]
 
 
 def _signature(args: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...] | None:
     """A `Prover`'s signature, or None for an unknown kind of argument. Collects the tensors."""
     signature: list[Any] = []
     for arg in args:
-        if isinstance(arg, Pending):
+        if type(arg) is not Tensor and isinstance(arg, Pending):
             if is_plain_norm(arg):
-                signature.append(
-                    (Tensor, arg.x.shape, arg.x.stride(), arg.plan.dtype, arg.x.device)
-                )
+                x = arg.x
+                signature.append((Tensor, x.shape, x.stride(), arg.plan.dtype, x.device))
                 tensors.append(arg)
                 continue
-            if type(arg) is Joined and arg.value is None and all(p.is_open() for p in arg.parts):
+            if type(arg) is Joined and arg.value is None and all(map(is_plain_norm, arg.parts)):
                 first, shape = arg.parts[0], list(arg.parts[0].x.shape)
-                shape[arg.axis] = sum(part.x.shape[arg.axis] for part in arg.parts)
+                shape[arg.axis] = sum(arg.sizes)
                 signature.append((Tensor, tuple(shape), None, first.plan.dtype, first.x.device))
                 tensors.append(arg)
                 continue
@@ -127,40 +144,43 @@ def _signature(args: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...] | Non
     return tuple(signature)
 
 
-def _run(plan: Plan, tensors: list[Any]) -> Any:
-    proof, tables = plan.proof, []
-    for index, part, columns in proof.tables:
+def _run(plan: Plan, heads: list[Any], tensors: list[Any]) -> Sequence[Tensor]:
+    tables = []
+    for index, part, columns in plan.proof.tables:
         table = force(tensors[index])
         table = getattr(table, part) if part else table
         table = table[..., columns] if columns else table
         tables.append(table.float() if table.dtype is torch.float64 else table)
-
-    heads = tensors[: len(plan.apart)]
-    if plan.together and all(type(x) is not Joined and not _head_axis(x) for x in heads):
-        outputs = _launch(plan.together, proof.rotation, heads, tables)
-    else:
-        outputs = [_alone(plan, one, x, tables) for one, x in zip(plan.apart, heads, strict=True)]
-    return tuple(outputs) if proof.returns_tuple else outputs[0]
+    if plan.together and _kind(heads[0]) == _kind(heads[-1]):
+        return _rotate(plan, plan.together, heads, tables)
+    launches = zip(itertools.cycle(plan.apart), heads)
+    return [_rotate(plan, launch, [x], tables)[0] for launch, x in launches]
 
 
-def _head_axis(x: Any) -> int:
-    return getattr(x, "head_axis", 0)
+def _kind(x: Any) -> Any:
+    """Inputs of one kind can share a launch."""
+    if type(x) is Joined:
+        return x.axis, x.sizes
+    return x.head_axis if isinstance(x, Normalized) else 0
 
 
-def _alone(plan: Plan, launch: Launch, x: Any, tables: list[Tensor]) -> Tensor:
-    rotation, shape = plan.proof.rotation, plan.table_shape
-    if type(x) is Joined and launch.order is None:
-        # Each part is normalized and rotated by its own rows, and only then are they joined.
-        sizes = [part.x.shape[x.axis] for part in x.parts]
-        rows: Any = itertools.repeat([t.view(*shape, t.shape[-1]) for t in tables])
-        if shape[x.axis + 1] > 1:
-            rows = zip(*(table.split(sizes, x.axis) for table in next(rows)), strict=True)
-        launch = launch._replace(table_shape=None)
-        parts = [_launch(launch, rotation, [p], r)[0] for p, r in zip(x.parts, rows, strict=False)]
-        return torch.cat(parts, x.axis)
-    if type(x) is Joined or (_head_axis(x) and shape[x.head_axis + 1] > 1):
-        x = force(x)
-    return _launch(launch, rotation, [x], tables)[0]
+def _rotate(plan: Plan, launch: Launch, heads: list[Any], tables: list[Tensor]) -> Sequence[Tensor]:
+    rotation, shape, first = plan.proof.rotation, plan.table_shape, heads[0]
+    if type(first) is not Joined:
+        axis = _kind(first)
+        if axis and (shape[axis + 1] > 1 or plan.differ not in (0, axis)):
+            heads = [force(x) for x in heads]  # A norm across heads needs tables that they share.
+        return _launch(launch, rotation, heads, tables)
+    if launch.order or shape[first.axis + 1] == 1:
+        return _launch(launch, rotation, [force(x) for x in heads], tables)
+    # Each part is normalized and rotated by its own rows, and only then are they joined.
+    rows = [t.view(*shape, t.shape[-1]).split(first.sizes, first.axis) for t in tables]
+    launch = launch._replace(table_shape=None)
+    parts = [
+        _launch(launch, rotation, [x.parts[i] for x in heads], [t[i] for t in rows])
+        for i in range(len(first.sizes))
+    ]
+    return [torch.cat(outputs, first.axis) for outputs in zip(*parts, strict=True)]
 
 
 def _launch(
@@ -168,15 +188,16 @@ def _launch(
 ) -> Sequence[Tensor]:
     dtype, order, back, table_shape, table_order = launch
     inputs: list[Any] = [None, None]
-    norms, head_axis = [_NO_NORM, _NO_NORM], 0
+    norms: list[Any] = [_NO_NORM, _NO_NORM]
+    head_axis = 0
     for index, x in enumerate(heads):
         if isinstance(x, Normalized):
-            norm, head_axis, x = x.norm, x.head_axis, x.x
+            norm, head_axis, x_plan, x = x.norm, x.head_axis, x.plan, x.x
             if head_axis:
-                norm = norm._replace(norm=norm.norm._replace(across_heads=True))
+                norm = x_plan.across_heads, *norm[1:]
                 head_axis = back[head_axis] - x.ndim if back else head_axis
             norms[index] = norm
-        x = widened_to(x, dtype)
+        x = x if x.dtype is dtype else x.float()  # Kernels round to their input's dtype.
         inputs[index] = x.permute(order) if order else x
     q, k = inputs
     if k is not None and k.dtype is not q.dtype:
@@ -185,7 +206,7 @@ def _launch(
         tables = [table.view(*table_shape, table.shape[-1]) for table in tables]
     if table_order:
         tables = [table.permute(table_order) for table in tables]
-    outputs: Sequence[Tensor] = rotate_qk(q, k, tables, rotation, None, *norms, head_axis)
+    outputs: Sequence[Tensor] = rotate_qk(q, k, tables, rotation, None, norms[0], norms[1], head_axis)
     if q.dtype is not dtype:
         outputs = [y.to(dtype) for y in outputs]
     return [y.permute(back) for y in outputs] if back else outputs

@@ -80,6 +80,27 @@ def gated_residual(node: Any) -> tuple[Any, Any, Any] | None:
     return None
 
 
+def repeated_call(first: Any, second: Any) -> Any:
+    """The first call of `a = f(g, x, ...)` and `b = f(g, y, ...)`, if the second does not need a.
+
+    x and y are variables, and the calls are otherwise the same and hold no other call.
+    """
+    shapes = []
+    for statement in first, second:
+        call = getattr(statement, "value", None)
+        if len(targets(statement)) != 1 or not isinstance(call, ast.Call) or len(call.args) < 2:
+            return None
+        rest = [call.func, call.args[0], *call.args[2:], *call.keywords]
+        names = call.func, call.args[1], *statement.targets
+        if not all(isinstance(node, ast.Name) for node in names):
+            return None
+        if any(isinstance(node, ast.Call) for node in walk(*rest)):
+            return None
+        shapes.append(list(map(ast.dump, rest)))
+    independent = not reads(first.targets[0].id, second.value)
+    return first.value if independent and shapes[0] == shapes[1] else None
+
+
 def join_gated_residuals(body: list[Any]) -> None:
     """Make one statement of `t = gate * branch` and `y = x + t`, where t is not needed again."""
     for index in reversed(range(len(body) - 1)):

@@ -15,7 +15,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 
 import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, patch_model, unpatch_model
-from mindspeed_rope.models import norms
+from mindspeed_rope.models import instance
 from tests.models.comparing import (
     assert_same,
     launches,
@@ -276,7 +276,7 @@ def test_a_modulation_for_each_token(name, fields, inputs):
 
 
 def test_small_layer_norms_and_residuals_stay_with_torch(monkeypatch):
-    monkeypatch.setattr(norms, "MIN_ELEMENTS", {"cpu": 1 << 16})
+    monkeypatch.setattr(instance, "MIN_ELEMENTS", {"cpu": 1 << 16})
     assert patch_and_compare(*tiny(WAN))[1] == {"RoPE": 2, "QK norm": 2, "norm": 2}
 
 
