@@ -130,6 +130,7 @@ class Deferral:
     def _inputs(self, node: Any) -> set[str]:
         """The variables whose tensors a deferred expression would read late."""
         node = self.residuals.get(node, node)
+        parts: list[Any]
         if isinstance(node, ast.Name):
             return {node.id}
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):

@@ -21,7 +21,7 @@ _SWITCH = "_mindspeed_rope_fused"
 
 _forwards: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
-MIN_ELEMENTS = {"cpu": 1 << 15, "accelerator": 1 << 21}
+MIN_ELEMENTS = {"cpu": 1 << 17, "accelerator": 1 << 21}
 """Below this, torch's own norms, product and sum take less host time than a fused call."""
 
 
@@ -44,8 +44,12 @@ def make_forward(cls: Any, fused: Callable[..., Any], large_only: bool) -> Calla
         if is_compiling():
             return (original if is_unchanged() else cls.forward)(self, *args, **kwargs)
         current = type(self).forward
-        if large_only and not any(map(is_large, (*args, *kwargs.values()))):
-            return current(self, *args, **kwargs)
+        if large_only:
+            for x in (*args, *kwargs.values()) if kwargs else args:
+                if type(x) is Tensor and is_large(x):
+                    break
+            else:
+                return current(self, *args, **kwargs)
         if current is not original or _SWITCH not in self.__dict__ or jit_tracing():
             return current(self, *args, **kwargs)
         if (in_force.settings if graph_task() == -1 else settings.current()).rounding == "eager":

@@ -120,7 +120,9 @@ class ProvenNorm(Prover):
         if len({norm.eps for norm in norms}) > 1:
             raise Unfusable("a probe cannot tell which of its settings is the epsilon")
         keeps_order = axis_order(y.shape, y.stride()) == samples[0].order
-        return NormPlan(norms[0], norms[0]._replace(across_heads=True), y.dtype, output_order(y), keeps_order)
+        return NormPlan(
+            norms[0], norms[0]._replace(across_heads=True), y.dtype, output_order(y), keeps_order
+        )
 
     def alone(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """The `forward` of a patched RMSNorm."""

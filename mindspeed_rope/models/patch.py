@@ -87,7 +87,9 @@ class _Analysis:
             found = self._look_at(module, norms)
             is_native = getattr(self._norm(module), "is_native", False)
             large_only = is_native or {*found.fused} <= {MODULATION, RESIDUAL}
-            forward = found.function and instance.make_forward(type(module), found.function, large_only)
+            forward = found.function and instance.make_forward(
+                type(module), found.function, large_only
+            )
             self._forwards[key] = found._replace(function=forward)
         return self._forwards[key]
 

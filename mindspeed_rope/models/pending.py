@@ -6,11 +6,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-
 
 
 class Pending:
@@ -89,7 +88,7 @@ class Joined(Pending):
         return torch.cat([force(part) for part in self.parts], self.axis)
 
 
-def is_plain_norm(item: Any) -> bool:
+def is_plain_norm(item: Any) -> TypeGuard[Normalized]:
     """Whether a kernel may still normalize `item.x` in place of this."""
     plain = isinstance(item, Normalized) and type(item.source) is Tensor
     return plain and item.plan.keeps_order and item.is_open()
@@ -100,10 +99,12 @@ VIEWS = ("transpose", "unflatten", "view", "reshape")
 
 def view(item: Any, method: str, *args: Any) -> Any:
     """`item.method(*args)`. Still pending if it keeps the norm's rows or cuts them into heads."""
+    if type(item) is Tensor:
+        return getattr(item, method)(*args)
     if is_plain_norm(item):
         x, head_axis = item.x, item.head_axis
         if method == "transpose":
-            first, second = (axis - x.ndim if axis >= 0 else axis for axis in args)
+            first, second = args[0] % x.ndim - x.ndim, args[1] % x.ndim - x.ndim
             if first != -1 and second != -1:
                 head_axis = {first: second, second: first}.get(head_axis, head_axis)
                 return Viewed(item, method, args, x.transpose(*args), head_axis)
@@ -118,9 +119,11 @@ def view(item: Any, method: str, *args: Any) -> Any:
 
 def cat(parts: Sequence[Any], dim: int = 0) -> Any:
     """`torch.cat`, which stays pending if all its parts are."""
-    if all(is_plain_norm(part) and not part.head_axis for part in parts):
+    if type(parts[0]) is not Tensor and all(
+        is_plain_norm(part) and not part.head_axis for part in parts
+    ):
         axis = dim - parts[0].x.ndim if dim >= 0 else dim
         kinds = {(p.x.shape[:axis], p.x.shape[axis + 1 :], p.plan.dtype, p.x.device) for p in parts}
         if axis < -1 and len(kinds) == 1:
             return Joined(parts, axis)
-    return torch.cat([force(part) for part in parts], dim)
+    return torch.cat([*map(force, parts)], dim)

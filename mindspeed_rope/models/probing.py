@@ -114,6 +114,8 @@ class Prover:
     def plan(self, signature: tuple[Any, ...], like: Tensor, subject: Any) -> Any:
         """How to run such a call on `like`'s device, or None if the model's own code must."""
         device = "cpu" if like.is_cpu else like.device.type
+        if device not in backends.ORDER:  # Such as meta.
+            return None
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         try:
             return self._plans[signature, autocast]
@@ -149,8 +151,13 @@ class Prover:
         return proof
 
 
+def is_tensor(item: Any) -> bool:
+    """Whether an item of a signature stands for one tensor."""
+    return type(item) is tuple and item[:1] == (Tensor,)
+
+
 def _tensors(item: Any) -> Iterator[tuple[Any, ...]]:
-    if type(item) is tuple and item[:1] == (Tensor,):
+    if is_tensor(item):
         yield item
     elif type(item) is tuple:
         for part in item:
@@ -160,7 +167,7 @@ def _tensors(item: Any) -> Iterator[tuple[Any, ...]]:
 def _shrunk(item: Any, sizes: dict[int, int]) -> Any:
     if type(item) is not tuple:
         return item
-    if item[:1] != (Tensor,):
+    if not is_tensor(item):
         return tuple(_shrunk(part, sizes) for part in item)
     _, shape, strides, dtype, device = item
     order = axis_order(shape, strides) if strides else tuple(range(len(shape)))

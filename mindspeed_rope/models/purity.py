@@ -88,6 +88,7 @@ class Purity:
         return found.nonlocals.get("func")
 
     def _check_constant(self, value: Any) -> None:
+        value = (value.start, value.stop, value.step) if isinstance(value, slice) else value
         if isinstance(value, (tuple, frozenset)):
             for item in value:
                 self._check_constant(item)

@@ -72,6 +72,7 @@ def rewrite(
 
 def _pair_rotations(tree: ast.FunctionDef, helpers: Mapping[str, Any]) -> None:
     """Make one call of `q = rotate(q, tables)` and `k = rotate(k, tables)`."""
+    body: list[Any]
     for parent in (tree, *syntax.walk(*tree.body)):
         if parent is tree or isinstance(parent, ast.If):
             for body in parent.body, getattr(parent, "orelse", []):
@@ -133,9 +134,9 @@ class _Rewriter(ast.NodeTransformer):
         if not (operands := syntax.gated_residual(node)):
             return None
         narrow = [syntax.receiver(operand, "float", 0) if like else None for operand in operands]
-        widened = ast.Constant(tuple(map(bool, narrow)) if any(narrow) else ())
+        flags: Any = tuple(map(bool, narrow)) if any(narrow) else ()
         given = [self.visit(x or operand) for x, operand in zip(narrow, operands, strict=True)]
-        pending = self.deferral.call(regions.residual, node, *given, widened, *like)
+        pending = self.deferral.call(regions.residual, node, *given, ast.Constant(flags), *like)
         forced = self.deferral.call(force, node, pending)
         self.deferral.residuals[forced] = pending
         self.fused.append(RESIDUAL)

@@ -128,9 +128,9 @@ def _fits(proof: Proof, tensors: list[Tensor], outputs: Sequence[Tensor], exact:
         if width % 2 or width > x.shape[-1] or sin.shape != cos.shape:
             return False
         x = x.cpu().double()
-        part = evens_first(x[..., :width]) if rotation.mla_order else x[..., :width]
-        part = part * cos + quarter_turn(part, rotation.interleaved) * sin * rotation.sin_scale
-        if not agree(y, torch.cat((part, x[..., width:]), -1), exact):
+        head = evens_first(x[..., :width]) if rotation.mla_order else x[..., :width]
+        head = head * cos + quarter_turn(head, rotation.interleaved) * sin * rotation.sin_scale
+        if not agree(y, torch.cat((head, x[..., width:]), -1), exact):
             return False
     return True
 

@@ -14,7 +14,7 @@ from ..ops.rope.api import HeadNorm, rotate_qk
 from ..ops.rope.spec import Rotation
 from . import rotation_proof
 from .pending import Joined, Normalized, Pending, force, is_plain_norm
-from .probing import PLAIN, Order, Prover, inverse
+from .probing import PLAIN, Order, Prover, inverse, is_tensor
 from .purity import LAYOUT_NAMES, SMALL, Purity
 from .rotation_proof import Proof
 
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     table_shape: tuple[int, ...]
     """With the inputs' number of axes, less the last."""
     first: Any
-    """The signature of the first argument alone."""
+    """The signature of the first argument alone, if that is a tensor."""
     together: Launch | None
     differ: int
     """The negative axis along which q and k have different sizes, or 0."""
@@ -103,7 +103,8 @@ class Rotary(Prover):
         q, k = heads[0], heads[-1]
         differ = [axis - len(q) for axis in range(len(q)) if q[axis] != k[axis]]
         together = apart[0] if _can_share(proof, k, differ) else None
-        return Plan(proof, shape, signature[1][:1], together, sum(differ), apart)
+        first = signature[1][:1] if is_tensor(signature[1][0]) else ()
+        return Plan(proof, shape, first, together, sum(differ), apart)
 
 
 def _can_share(proof: Proof, k: Sequence[int], differ: list[int]) -> bool:
@@ -147,7 +148,7 @@ def _signature(args: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...] | Non
 def _run(plan: Plan, heads: list[Any], tensors: list[Any]) -> Sequence[Tensor]:
     tables = []
     for index, part, columns in plan.proof.tables:
-        table = force(tensors[index])
+        table = tensors[index] if type(tensors[index]) is Tensor else force(tensors[index])
         table = getattr(table, part) if part else table
         table = table[..., columns] if columns else table
         tables.append(table.float() if table.dtype is torch.float64 else table)
@@ -206,7 +207,9 @@ def _launch(
         tables = [table.view(*table_shape, table.shape[-1]) for table in tables]
     if table_order:
         tables = [table.permute(table_order) for table in tables]
-    outputs: Sequence[Tensor] = rotate_qk(q, k, tables, rotation, None, norms[0], norms[1], head_axis)
+    outputs: Sequence[Tensor] = rotate_qk(
+        q, k, tables, rotation, None, norms[0], norms[1], head_axis
+    )
     if q.dtype is not dtype:
         outputs = [y.to(dtype) for y in outputs]
     return [y.permute(back) for y in outputs] if back else outputs

@@ -17,7 +17,7 @@ def walk(*nodes: Any) -> Iterator[Any]:
             yield from walk(*ast.iter_child_nodes(node))
 
 
-def reads(name: str, *nodes: Any) -> list[ast.Name]:
+def reads(name: str, *nodes: Any) -> list[Any]:
     """Where a variable's value is needed."""
     found = []
     for node in walk(*nodes):
@@ -62,8 +62,8 @@ def modulation(node: Any) -> tuple[Any, Any, Any] | None:
     """x, scale and shift, if the node is `x * (1 + scale) + shift`."""
     product, shift = operands(node, ast.Add) or (None, None)
     x, factor = operands(product, ast.Mult) or (None, None)
-    index = factor.slice if isinstance(factor, ast.Subscript) else None
-    terms = operands(factor.value if index else factor, ast.Add)
+    index = getattr(factor, "slice", None)
+    terms = operands(factor.value if isinstance(factor, ast.Subscript) else factor, ast.Add)
     for one, scale in (terms, terms[::-1]) if terms else ():
         if isinstance(one, ast.Constant) and one.value == 1:
             return x, ast.Subscript(scale, index, ast.Load()) if index else scale, shift
@@ -109,7 +109,7 @@ def join_gated_residuals(body: list[Any]) -> None:
             continue
         name = getattr(first.targets[0], "id", "") if len(first.targets) == 1 else ""
         x, last = operands(second.value, ast.Add) or (None, None)
-        if not is_name(last, name) or reads(name, x, *second.targets):
+        if x is None or not is_name(last, name) or reads(name, x, *second.targets):
             continue
         joined = ast.copy_location(ast.BinOp(x, ast.Add(), first.value), second.value)
         later = body[index + 2 :]

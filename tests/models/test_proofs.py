@@ -136,6 +136,18 @@ class ViewsResult(Attention):
         return q.transpose(1, 2).view(-1)
 
 
+class TwoCalls(Attention):
+    def forward(self, x, cos, sin):
+        q, k, v = self.norm(x), self.proj(x), x[:, :1] * 2
+        q = apply_rope(q, cos, sin)
+        k = apply_rope(k, cos, sin)
+        again = apply_rope(x, sin, cos)
+        again = apply_rope(again, sin, cos)
+        x = apply_rope(x, cos=cos, sin=sin)
+        v = apply_rope(v, cos=cos, sin=sin)
+        return q, k, again, x, v
+
+
 def inputs(batch=2, heads=2, tokens=9):
     cos, sin = torch.randn(2, tokens, 32)
     return {"x": torch.randn(batch, heads, tokens, 32) * 3, "cos": cos, "sin": sin}
@@ -194,6 +206,10 @@ def test_a_norm_does_not_wait_past_a_change_in_place(cls):
         expected = model(**given)
         assert "RoPE" in patch_model(model).fused[""]
         torch.testing.assert_close(model(**given), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_two_calls_share_a_launch_only_if_they_are_alike_and_independent():
+    assert patch_and_compare(randomized(TwoCalls()), inputs())[1]["RoPE"] == 1 + 2 + 2
 
 
 def test_the_output_keeps_the_layout_that_the_model_relies_on():

@@ -27,17 +27,17 @@ TEXT = {
     "llama": {"RoPE": 2, "norm": 5},
     "qwen3": {"RoPE": 2, "QK norm": 2, "norm": 5},
     "gemma3_text": {"RoPE": 2, "QK norm": 2, "norm": 9},
-    "olmo2": {"RoPE": 4, "QK norm": 4, "norm": 5},
+    "olmo2": {"RoPE": 2, "QK norm": 2, "norm": 5},
     "deepseek_v3": {"RoPE": 2, "norm": 9},
     "glm4": {"RoPE": 2, "norm": 9},
-    "gptj": {"RoPE": 4},
+    "gptj": {"RoPE": 2},
     "gpt2": {},
 }
 DIFFUSION = {
-    "FluxTransformer2DModel": {"RoPE": 6, "QK norm": 6, "norm": 6, "modulation": 6, "residual": 5},
-    "WanTransformer3DModel": {"RoPE": 2, "QK norm": 2, "norm": 6, "modulation": 3, "residual": 2},
+    "FluxTransformer2DModel": {"RoPE": 3, "QK norm": 3, "norm": 6, "modulation": 6, "residual": 5},
+    "WanTransformer3DModel": {"RoPE": 1, "QK norm": 1, "norm": 6, "modulation": 3, "residual": 2},
     "QwenImageTransformer2DModel": (
-        {"RoPE": 4, "QK norm": 4, "norm": 6, "modulation": 5, "residual": 4}
+        {"RoPE": 2, "QK norm": 2, "norm": 6, "modulation": 5, "residual": 4}
     ),
 }
 

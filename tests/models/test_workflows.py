@@ -31,7 +31,7 @@ BOTH = pytest.mark.parametrize("name", ["qwen3", WAN])
 
 
 def tiny(name="qwen3"):
-    return build(name, **{"num_hidden_layers": 2} if name.islower() else {})
+    return build(name, **{"num_hidden_layers" if name.islower() else "num_layers": 2})
 
 
 def fuses_like(expected, model, inputs):
@@ -106,7 +106,7 @@ def test_gradient_checkpointing_from_the_first_call(name, reentrant):
         model.enable_gradient_checkpointing()
     else:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert fuses_like(expected, model, inputs)["QK norm"] == (12 if name == FLUX else 4)
+    assert fuses_like(expected, model, inputs)["QK norm"] == (10 if name == FLUX else 4)
 
 
 @BOTH
@@ -225,7 +225,7 @@ def test_diffusers_hooks(first):
     for step in (hook, patch_model) if first == "hook" else (patch_model, hook):
         step(model)
     expected = outputs_and_gradients(hook(stock), inputs)
-    assert fuses_like(expected, model, inputs)["residual"] == 2
+    assert fuses_like(expected, model, inputs)["residual"] == 4
     unpatch_model(model)
     assert not fuses_like(expected, model, inputs)
 
@@ -246,7 +246,7 @@ def test_fused_projections_and_a_processor_that_is_set_later():
     model, inputs = tiny(FLUX)
     patch_model(model)
     model.fuse_qkv_projections()
-    assert patch_and_compare(model, inputs)[1]["QK norm"] == 6
+    assert patch_and_compare(model, inputs)[1]["QK norm"] == 5
 
     class Silent:
         def __call__(self, attn, hidden_states, *args, **kwargs):
@@ -275,9 +275,9 @@ def test_a_modulation_for_each_token(name, fields, inputs):
     assert patch_and_compare(model, usual | inputs)[1]["modulation"] >= 3
 
 
-def test_small_layer_norms_and_residuals_stay_with_torch(monkeypatch):
+def test_small_norms_of_torch_and_residuals_stay_with_torch(monkeypatch):
     monkeypatch.setattr(instance, "MIN_ELEMENTS", {"cpu": 1 << 16})
-    assert patch_and_compare(*tiny(WAN))[1] == {"RoPE": 2, "QK norm": 2, "norm": 2}
+    assert patch_and_compare(*tiny(WAN))[1] == {"RoPE": 2}
 
 
 @BOTH
@@ -298,6 +298,18 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph():
     model.compile_repeated_blocks(fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     torch.testing.assert_close(outputs(model, inputs), expected)
     assert len(graphs) == 1
+
+
+def test_a_model_is_patched_before_it_has_weights():
+    (stock, inputs), (model, _) = tiny(WAN), tiny(WAN)
+    buffers = dict(model.named_buffers())
+    with torch.device("meta"):
+        patch_model(model.to("meta"))
+        model(**{name: tensor.to("meta") for name, tensor in inputs.items()})
+    model.to_empty(device="cpu").load_state_dict(stock.state_dict())
+    for name, buffer in model.named_buffers():
+        buffer.copy_(buffers[name])
+    assert fuses_like(outputs_and_gradients(stock, inputs), model, inputs)["QK norm"] == 2
 
 
 def test_eager_rounding_gives_the_librarys_bits():
