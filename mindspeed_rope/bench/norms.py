@@ -93,7 +93,7 @@ def _build(region: Region, model: Model, device: torch.device, backward: bool) -
     inputs |= {name: small((hidden,)) + (name == "weight") for name in parameters}
     norm: Any = region.norm and region.norm(hidden, _EPS, elementwise_affine=False)
 
-    def ours(*tensors: Tensor) -> Any:
+    def ours(*tensors: Any) -> Any:
         if not region.gated:
             return layernorm_scale_shift(norm, *tensors)
         return gated_residual_norm(norm, *tensors) if region.norm else gated_residual(*tensors)
@@ -116,7 +116,7 @@ def _build(region: Region, model: Model, device: torch.device, backward: bool) -
             norm._parameters[name] = tensors[index]
         return function(*tensors[:count])
 
-    functions = {OURS: ours, "eager": eager, "compiled": compiled(eager)}
+    functions: dict[str, Any] = {OURS: ours, "eager": eager, "compiled": compiled(eager)}
     functions = {name: functools.partial(with_parameters, f) for name, f in functions.items()}
     runs = contenders(functions, list(inputs.values()), backward=backward)
     # The gradients of weight and bias are timed but not compared: on CPU, eager torch's sums of

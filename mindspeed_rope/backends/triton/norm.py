@@ -66,9 +66,10 @@ def _bind_forward(call: Call) -> Launch:
     config, strides = _configure(call, INPUTS)
     kernel, programs = norm_kernels.norm_forward, call.batch * call.tokens
     numbers = strides, call.eps, call.tokens
-    return Launch(
-        kernel, call.device, programs, call.outputs, numbers, (config,), num_warps=config.warps
-    )
+    options = {"num_warps": config.warps}
+    if len(call.results) == 2:  # Left to itself, ptxas may spill to stay within 64 registers.
+        options["maxnreg"] = min(80, 2048 // config.warps)
+    return Launch(kernel, call.device, programs, call.outputs, numbers, (config,), **options)
 
 
 def _bind_backward(call: Call) -> Callable[..., Tensors]:
