@@ -74,15 +74,25 @@ def config(*, mla: bool = False, dtype: torch.dtype = torch.float32, **fields: A
     return TransformerConfig(**_SMALL | fixed | fields)
 
 
-def gpt(config: Any, device: torch.device, **options: Any) -> Any:
-    """A GPT of Megatron's local layers, with the same weights every time."""
-    from megatron.core.models.gpt import GPTModel
+def layer_spec(config: Any) -> Any:
+    """Megatron's local layer, with the attention and the norms that `config` names."""
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    return get_gpt_layer_local_spec(
+        multi_latent_attention=config.multi_latent_attention,
+        qk_layernorm=config.qk_layernorm,
+        normalization=config.normalization,
+    )
+
+
+def gpt(config: Any, device: torch.device, layer: Any = None, **options: Any) -> Any:
+    """A GPT of `layer`s, by default Megatron's local ones, with the same weights every time."""
+    from megatron.core.models.gpt import GPTModel
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
     model_parallel_cuda_manual_seed(0)
     torch.manual_seed(0)
-    layer = get_gpt_layer_local_spec(multi_latent_attention=config.multi_latent_attention)
+    layer = layer or layer_spec(config)
     options = {"position_embedding_type": "rope", "max_sequence_length": 4096} | options
     return GPTModel(config, layer, VOCABULARY, **options).to(device, config.params_dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from torch import Tensor
 from .. import samples
 from ..megatron import patch_all, releases, unpatch_all
 from ..ops.norm import scale_shift_norm
-from ..ops.rope import Rotation, rotate, split_qkv
+from ..ops.rope import HeadNorm, Norm, Packed, Rotation, mla_key_value, rotate, split_qkv
 from ..ops.rope.operations import ROPE
 from ..ops.rope.spec import Options
 from ..ops.rope.standalone import rotary_mul
@@ -78,6 +79,38 @@ def kernels(backend: str, device: torch.device) -> Iterator[Check]:
     yield _guarded(f"{backend}: QKV region", _compare, split, inputs, backend, device)
     if backend != "torch" and obstacle(backend, device, Rotation(eager=True)) is None:
         yield _guarded(f"{backend}: eager rounding", _same_bits, split, inputs, backend, device)
+    yield from _layer_kernels(backend, device)
+
+
+def _layer_kernels(backend: str, device: torch.device) -> Iterator[Check]:
+    """What layer fusion launches, on three packed sequences."""
+
+    def packed(like: Tensor) -> Packed:
+        return Packed(torch.tensor([0, 100, 117, 217], dtype=torch.int32, device=like.device))
+
+    angles = torch.randn(100, 1, 1, 64) * 100
+
+    def split(norm: Norm, gated: bool, mixed: Tensor, angles: Tensor, *weights: Tensor) -> Tensor:
+        q_norm, k_norm = (HeadNorm(norm, *weights[i::2]) for i in (0, 1))
+        tables, rows = (angles.detach(),), packed(mixed)
+        return torch.cat(split_qkv(mixed, 64, tables, Rotation(), rows, q_norm, k_norm, gated), 2)
+
+    for label, norm, gated, parameters in (
+        ("RMSNorm", Norm("rms", 1e-6), False, 2),
+        ("LayerNorm and a gate", Norm("layer", 1e-5, zero_centered=True), True, 4),
+    ):
+        weights = torch.randn(parameters, 64).bfloat16()
+        inputs = [torch.randn(217, 1, 3, 384).bfloat16(), angles, *weights]
+        name, run = f"{backend}: packed QKV with {label}", functools.partial(split, norm, gated)
+        yield _guarded(name, _compare, run, inputs, backend, device)
+
+    def assemble(q: Tensor, kv: Tensor, shared: Tensor, angles: Tensor) -> Tensor:
+        tables, rotation = (angles.detach(),), Rotation(mla_order=True)
+        return torch.cat(mla_key_value(kv, shared, 128, tables, rotation, packed(q), q), -1)
+
+    inputs = [torch.randn(217, *shape).bfloat16() for shape in ((3, 192), (3, 256), (1, 64))]
+    name = f"{backend}: packed MLA assembly"
+    yield _guarded(name, _compare, assemble, [*inputs, angles], backend, device)
 
 
 def layer_norm(device: torch.device) -> Check:
@@ -125,7 +158,11 @@ def models(device: torch.device) -> Iterator[Check]:
     """A few training steps, patched against stock. Needs `samples.model_support`."""
     fused = {"use_fused_rotary_pos_emb": True}
     yield _guarded("GPT", _train, device, {"num_query_groups": 2}, fused)
-    yield _guarded("GPT with MLA", _train, device, {"mla": True}, fused)
+    norms = {"num_query_groups": 2, "qk_layernorm": True, "normalization": "RMSNorm"}
+    yield _guarded("GPT with QK norms", _train, device, norms, fused)
+    # On CUDA, the default would run Megatron's own kernels.
+    ours = fused | {"backend": "triton"} if device.type == "cuda" else fused
+    yield _guarded("GPT with MLA", _train, device, {"mla": True}, ours)
     if releases.has_mla_hooks(1):
         hooks = {"use_fused_mla_rope": True}
         yield _guarded("GPT with --use-fused-mla-rope", _train, device, {"mla": True}, hooks)

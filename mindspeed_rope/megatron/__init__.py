@@ -6,6 +6,7 @@ import functools
 
 from ..patching import PatchManager
 from . import (
+    attention,
     config,
     dispatcher,
     embeddings,
@@ -13,6 +14,7 @@ from . import (
     frameworks,
     mindspeed,
     mla,
+    mla_layer,
     options,
     packed_tables,
     qkv,
@@ -31,7 +33,9 @@ def manager() -> PatchManager:
         dispatcher,
         packed_tables,
         frameworks,
+        attention,
         mla,
+        mla_layer,
         qkv,
         embeddings,
         tables,

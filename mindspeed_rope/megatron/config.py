@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..patching import PatchManager
-from . import mla, qkv, yarn
+from . import mla, mla_kernels, qkv, yarn
 from .options import state
 
 # A plain attribute, so that a pickled config needs nothing of ours.
@@ -53,8 +53,12 @@ def _wrap_post_init(stock: Callable[..., None]) -> Callable[..., None]:
 
 def _flag_leads_elsewhere(config: Any) -> bool:
     """Whether the flag would be refused, or select CUDA-only kernels that bypass the dispatcher."""
-    if getattr(config, "experimental_attention_variant", None) in ("dsa", "dsv4_hybrid"):
+    variant = getattr(config, "experimental_attention_variant", None)
+    if variant == "dsa":
         return True
+    if variant == "dsv4_hybrid":
+        # We have no kernels for its layers, which refuse inference with or without the flag.
+        return not mla_kernels.preferred_on(mla_kernels.cuda_if_present())
     # These switches name Megatron's own MLA kernels, and do nothing without the flag.
     switches = "use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant"
     return config.multi_latent_attention and not any(getattr(config, s, False) for s in switches)

@@ -22,7 +22,7 @@ def register(patches: PatchManager) -> None:
     for name, known, ours in (("q", releases.MLA_Q, _query), ("kv", releases.MLA_KV, _key_value)):
         wrap = functools.partial(_wrap_hook, known=known, ours=ours)
         target = f"{releases.MLA_HOOKS}:fused_apply_mla_rope_for_{name}"
-        patches.register(target, wrap, "serve --use-fused-mla-rope", optional=True)
+        patches.register(target, wrap, "serve --use-fused-mla-rope", optional=True, beneath=True)
 
 
 def check_config(config: Any) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +13,8 @@ from ..errors import ParametersInvalid
 from ..ops import rope
 from ..ops.checks import check_float
 from ..ops.rope import Rotation
-from ..patching import PatchManager
-from . import releases, yarn
-
-_ATTENTION = "megatron.core.transformer.attention"
+from ..patching import PatchManager, home_of
+from .releases import ATTENTION
 
 
 class _Thread(threading.local):
@@ -30,15 +27,10 @@ _thread = _Thread()
 
 def register(patches: PatchManager) -> None:
     # Releases before 0.15 have no such switch, and then nothing calls the hook.
-    for name, wrap, reason in (
-        ("HAVE_FUSED_QKV_ROPE", lambda _: True, "allow fused_single_qkv_rope"),
-        ("Attention.forward", _wrap_forward, "give it the layer's options"),
-    ):
-        patches.register(f"{_ATTENTION}:{name}", wrap, reason, optional=True)
-    target = f"{_ATTENTION}:apply_fused_qkv_rotary_pos_emb"
-    patches.register(
-        target, lambda _: split_and_rotate, "split and rotate", create=True, aliases=False
-    )
+    target = f"{ATTENTION}:HAVE_FUSED_QKV_ROPE"
+    patches.register(target, lambda _: True, "allow fused_single_qkv_rope", optional=True)
+    target = f"{ATTENTION}:apply_fused_qkv_rotary_pos_emb"
+    patches.register(target, _replace_te, "split and rotate", create=True, aliases=False)
 
 
 def check_config(config: Any) -> None:
@@ -49,24 +41,21 @@ def check_config(config: Any) -> None:
         )
 
 
-def _wrap_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
-    module = importlib.import_module(releases.YARN)
+def _replace_te(found: Any) -> Any:
+    """Another package's function stays, since we cannot tell what it means."""
+    is_te = (home_of(found) or "").startswith("transformer_engine.")
+    return split_and_rotate if found is None or is_te else found
 
-    @functools.wraps(stock)
-    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not getattr(layer.config, "fused_single_qkv_rope", False):
-            return stock(layer, *args, **kwargs)
-        scale = yarn.table_scale(module._yarn_get_concentration_factor_from_config(layer.config))
-        outer = _thread.rotation
-        _thread.rotation = Rotation(
-            layer.config.rotary_interleaved, cos_scale=scale, sin_scale=scale
-        )
-        try:
-            return stock(layer, *args, **kwargs)
-        finally:
-            _thread.rotation = outer
 
-    return forward
+@contextlib.contextmanager
+def rotating(interleaved: bool, scale: float) -> Iterator[None]:
+    """Give a layer's options to the calls that it makes in this block."""
+    outer = _thread.rotation
+    _thread.rotation = Rotation(interleaved, cos_scale=scale, sin_scale=scale)
+    try:
+        yield
+    finally:
+        _thread.rotation = outer
 
 
 def split_and_rotate(

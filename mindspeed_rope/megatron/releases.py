@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import inspect
 import itertools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,18 @@ GPT = "megatron.core.models.gpt.gpt_model"
 YARN = "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding"
 MLA = "megatron.core.transformer.multi_latent_attention"
 MLA_HOOKS = "megatron.core.fusions.fused_mla_yarn_rope_apply"  # From 0.13.
+ATTENTION = "megatron.core.transformer.attention"
+ABSORBED_MLA = "megatron.core.transformer.experimental_attention_variant.absorbed_mla"
+# Both moved to megatron.core.ops.
+L2_NORM_HOMES = ("megatron.core.transformer.torch_norm", "megatron.core.ops.norm.torch_norm")
+APEX_NORM_HOMES = (
+    "megatron.core.fusions.fused_layer_norm",
+    "megatron.core.ops.norm.fused_layer_norm",
+)
+DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel"
+GATHER_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
+# From 0.20 the second only calls the first, which shortcut MoE also calls by itself.
+ATTENTION_BODIES = ("forward_pre_attn_and_core_attn", "forward")
 # Where the functions of `rope_utils` are defined. 0.12 prefers apex's fused ones.
 FUSED_HOMES = (
     "megatron.core.extensions.transformer_engine",
@@ -48,6 +61,15 @@ _MLA: dict[str, Any] = {"cos": None, "sin": None, "emb_dim": None, "rotary_inter
 _MLA |= {"cp_rank": 0, "cp_size": 1}  # From 0.14.
 MLA_Q = _MLA | dict.fromkeys(("t", "qk_head_dim", "cu_seqlens_q"))
 MLA_KV = _MLA | dict.fromkeys(("kv", "k_pos_emb", "k_dim", "v_dim", "cu_seqlens_kv"))
+ABSORBED_CALL = dict.fromkeys(("self", "hidden_states", "key_value_states", "packed_seq_params"))
+ABSORBED_CALL |= dict.fromkeys(("inference_context", "inference_params"))
+ATTENTION_CALL = ABSORBED_CALL | dict.fromkeys(("attention_mask", "attention_bias"))
+ATTENTION_CALL |= dict.fromkeys(("rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin"))
+ATTENTION_CALL |= dict.fromkeys(("rotary_pos_cos_sin", "sequence_len_offset"))
+# What the nested function that assembles MLA's query, key and value closes over.
+MLA_VARIABLES = {"self", "cu_seqlens_q", "cu_seqlens_kv", "inference_context", "mscale"}
+MLA_VARIABLES |= {"rotary_pos_cos", "rotary_pos_sin", "packed_seq_params"}
+MLA_VARIABLES |= {"rope_freqs_max_seqlen", "runtime_cp_group"}  # From 0.20 and 0.21.
 
 _MISSING = inspect.Parameter.empty
 
@@ -116,6 +138,22 @@ def has_mla_hooks(cp_size: int) -> bool:
         return False
     hook = getattr(importlib.import_module(MLA_HOOKS), "fused_apply_mla_rope_for_q", None)
     return hook is not None and (cp_size == 1 or "cp_size" in inspect.signature(hook).parameters)
+
+
+def has_mla_triton() -> bool:
+    """Whether Megatron's own MLA kernels exist, as they do from 0.13, and found Triton."""
+    hooks = sys.modules.get(MLA_HOOKS)
+    return hooks is not None and bool(getattr(hooks, "HAVE_TRITON", True))
+
+
+def masks_mla_heads() -> bool:
+    """Before 0.20, Megatron's MLA kernels write past the heads unless their blocks divide them."""
+    return hasattr(sys.modules.get(MLA_HOOKS), "fused_mla_rope_inplace")
+
+
+def attention_body_name() -> str:
+    attention = importlib.import_module(ATTENTION).Attention
+    return next(name for name in ATTENTION_BODIES if hasattr(attention, name))
 
 
 def packed_rule() -> Callable[[int, int | None], bool | None]:

@@ -71,12 +71,13 @@ def version(tensor: Tensor) -> int | None:
 _modules = torch.nn.modules.module
 
 
-def calls_forward_only(module: Any, but_pre_hooks: bool = False, but_forward: bool = False) -> bool:
+def calls_forward_only(
+    module: Any, but_forward_hooks: bool = False, but_forward: bool = False
+) -> bool:
     """Whether `module(...)` runs its class's `forward` and nothing else. If unsure, it does not."""
     try:
         return not (
-            module._forward_hooks
-            or (module._forward_pre_hooks and not but_pre_hooks)
+            (not but_forward_hooks and (module._forward_hooks or module._forward_pre_hooks))
             or module._backward_hooks
             or module._backward_pre_hooks
             or _modules._global_forward_hooks
@@ -90,9 +91,9 @@ def calls_forward_only(module: Any, but_pre_hooks: bool = False, but_forward: bo
         return False
 
 
-def forward_pre_hooks(module: Any) -> tuple[Any, ...]:
-    """The module's own, in the order in which a call runs them."""
-    return tuple(module._forward_pre_hooks.values())
+def forward_hooks(module: Any) -> tuple[Any, Any]:
+    """The module's own hooks that run before its `forward`, and those that run after it."""
+    return module._forward_pre_hooks.values(), module._forward_hooks.values()
 
 
 def constant_when_compiled(function: Any) -> Any:

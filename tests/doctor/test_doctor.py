@@ -3,9 +3,9 @@ import json
 import pytest
 
 from mindspeed_rope import cli, doctor
-from mindspeed_rope.runtime import backends, plans
 from mindspeed_rope.doctor import checks
 from mindspeed_rope.megatron import manager
+from mindspeed_rope.runtime import backends, plans
 
 pytestmark = pytest.mark.skipif(
     doctor.samples.default_device().type != "cpu", reason="it names the CPU's back ends"
@@ -34,23 +34,35 @@ def test_a_healthy_machine(capsys):
     )
     assert [b["name"] for b in report["backends"] if b["usable"]] == ["torch", "numba"]
     trained = [check for check in report["checks"] if check["name"].startswith("GPT")]
-    assert len(trained) == 3 and all("{'numba': 24}" in check["detail"] for check in trained)
+    # Three steps of two layers, with one call each way. Megatron's MLA hooks are two calls.
+    calls = [check["detail"].partition("calls ")[2] for check in trained]
+    assert calls == ["{'numba': 12}"] * 3 + ["{'numba': 24}"]
     assert not manager().applied
 
 
 def test_a_kernel_with_a_wrong_sign_fails_the_kernel_and_the_model_checks(monkeypatch, capsys):
     numba = backends.load("numba")
-    rotate = numba.rotate
+    plan_rope = numba.plan_rope
 
-    def wrong(call):
-        rotation = call.rotation._replace(sin_scale=-call.rotation.sin_scale)
-        return rotate(call._replace(rotation=rotation))
+    def wrong(spec):
+        def bind(call):
+            rotation = call.options.rotation
+            rotation = rotation._replace(sin_scale=-rotation.sin_scale)
+            return plan_rope(spec)(call._replace(options=call.options._replace(rotation=rotation)))
 
-    monkeypatch.setattr(numba, "rotate", wrong)
-    assert cli.main(["doctor"]) == 1
-    failed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
-    assert sum("numba: " in line for line in failed) == 8
-    assert sum("GPT" in line for line in failed) == 2
+        return bind
+
+    monkeypatch.setattr(numba, "plan_rope", wrong)
+    plans.forget()
+    try:
+        assert cli.main(["doctor"]) == 1
+    finally:
+        plans.forget()
+    lines = capsys.readouterr().out.splitlines()
+    kernels = [line for line in lines if "numba: " in line]
+    assert len(kernels) == 14 and all(line.startswith("FAILED") for line in kernels)
+    assert sum(line.startswith("FAILED") and "GPT" in line for line in lines) == 4
+    assert not any(line.startswith("FAILED") and "torch: " in line for line in lines)
 
 
 def test_a_missing_target_is_reported_beside_the_kernels(monkeypatch):

@@ -54,10 +54,10 @@ def test_a_model_keeps_its_values_and_is_fused(records, case, order):
         torch.testing.assert_close(values, stock, rtol=1e-4, atol=2e-5)
         if case.startswith(("mbridge", "verl")):
             assert calls == 3
-        elif request == "keyword-rotation":
+        elif request == "keyword-rotation" or case.startswith("bridge-qwen-vl"):
             assert calls == 8  # Query and key, forward and backward, in two layers.
         else:
-            assert 4 <= calls <= 8
+            assert calls == 4
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -72,12 +72,17 @@ def gpt(config, packed=0, **options):
     ids=str,
 )
 def test_gpt(fields, options):
-    compare(partial(gpt, **options), 8, fields)
+    compare(partial(gpt, **options), 4, fields)
+
+
+@pytest.mark.parametrize("fields", [{"qk_layernorm": True}, {"mla": True}], ids=str)
+def test_the_rotation_scope_fuses_query_and_key_apart(fields):
+    compare(gpt, 8, fields, keywords={"scope": "rotation"})
 
 
 def test_activation_recomputation():
     fields = {"recompute_granularity": "full", "recompute_method": "uniform"}
-    compare(gpt, 12, fields | {"recompute_num_layers": 1})
+    compare(gpt, 6, fields | {"recompute_num_layers": 1, "qk_layernorm": True})
 
 
 @pytest.mark.parametrize("keywords", [None, YARN], ids=["plain", "yarn"])
@@ -88,11 +93,15 @@ def test_multimodal_rope_with_positions_for_each_sample(keywords):
         model = samples.gpt(config, DEVICE, position_embedding_type="mrope")
         return results(model, arguments | {"position_ids": positions.to(DEVICE)})
 
-    compare(run, 8, {"mrope_section": [2, 3, 3]}, keywords=keywords)
+    compare(run, 4, {"mrope_section": [2, 3, 3], "qk_layernorm": True}, keywords=keywords)
 
 
-@pytest.mark.parametrize("fields", [{}, pytest.param({"mla": True}, marks=since(13))], ids=str)
-def test_decoding_with_a_kv_cache(fields):
+@pytest.mark.parametrize(
+    ("fields", "calls"),
+    [({"qk_layernorm": True}, 12), pytest.param({"mla": True}, 6, marks=since(13))],
+    ids=str,
+)
+def test_decoding_with_a_kv_cache(fields, calls):
     def run(config):
         model, context = samples.gpt(config, DEVICE).eval(), StaticInferenceContext(2, TOKENS)
         batch, logits = samples.batch(TOKENS, 2, DEVICE), []
@@ -105,7 +114,7 @@ def test_decoding_with_a_kv_cache(fields):
             context.sequence_len_offset = end
         return logits
 
-    compare(run, 12, fields)
+    compare(run, calls, fields)
 
 
 @since(18)
@@ -130,7 +139,7 @@ def test_hybrid_model():
 
     with pytest.MonkeyPatch.context() as patch:  # Older stacks name Transformer Engine's norm.
         patch.setattr(f"{HybridStack.__module__}.TENorm", WrappedTorchNorm)
-        compare(run, 8)
+        compare(run, 4)
 
 
 class PlainLinear(torch.nn.Linear):
@@ -164,7 +173,9 @@ def test_sparse_attentions_indexer(monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "ours", "keywords", "calls"),
     [
-        ({"num_query_groups": 2}, FUSED, {}, 8),
+        ({"num_query_groups": 2}, FUSED, {}, 4),
+        ({"qk_layernorm": True}, FUSED, {}, 8),
+        pytest.param({"attention_output_gate": True}, FUSED, {}, 4, marks=since(16)),
         ({"mla": True}, FUSED, {}, 8),
         pytest.param({"mla": True}, {}, {"use_fused_mla_rope": True}, 8, marks=since(13)),
         pytest.param({}, {"fused_single_qkv_rope": True}, {}, 4, marks=since(15)),
@@ -251,6 +262,36 @@ def test_fused_qkv_keeps_the_options_of_a_layer_with_its_own_projection():
         return results(model, samples.batch(TOKENS, 2, DEVICE))
 
     compare(run, 4, {"rotary_interleaved": True}, {"fused_single_qkv_rope": True})
+
+
+@since(20)
+@pytest.mark.parametrize(
+    ("fields", "keywords"), [({"rotary_interleaved": True}, None), ({}, YARN)], ids=str
+)
+def test_fused_qkv_keeps_its_options_when_shortcut_moe_bypasses_forward(fields, keywords):
+    def run(config):
+        model = samples.gpt(config, DEVICE)
+        layer, x = model.decoder.layers[0].self_attention, torch.randn(TOKENS, 2, 64).to(DEVICE)
+        angles = model.rotary_pos_emb(TOKENS)
+        attended = layer.forward_pre_attn_and_core_attn(x, None, rotary_pos_emb=angles)
+        in_stages = layer.forward_post_core_attn(attended)[0]
+        assert torch.equal(in_stages, layer(x, None, rotary_pos_emb=angles)[0])
+        return [in_stages]
+
+    compare(run, 2, fields, {"fused_single_qkv_rope": True}, keywords)
+
+
+@since(15)
+def test_another_packages_fused_qkv_function_keeps_running(monkeypatch):
+    def theirs(mixed, q_freqs, k_freqs, widths):
+        return [part.reshape(*mixed.shape[:2], -1, 16) for part in mixed.split(widths, 3)]
+
+    target = f"{releases.ATTENTION}.apply_fused_qkv_rotary_pos_emb"
+    monkeypatch.setattr(target, theirs, raising=False)
+    mindspeed_rope.patch_all()
+    with counting() as calls:
+        gpt(samples.config(fused_single_qkv_rope=True))
+    assert calls == {}
 
 
 @since(13)

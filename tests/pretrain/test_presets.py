@@ -23,8 +23,7 @@ def fused(command):
 def test_on_a_cpu(command, fused):
     stock = launch(*command, "--no-rope-fusion")
 
-    # Steps, layers and both directions. A layer's q and k may share a call.
-    assert fused.calls in ({"numba": 5 * 2 * 2}, {"numba": 5 * 2 * 2 * 2})
+    assert fused.calls == {"numba": 5 * 2 * 2}  # Steps, layers and both directions.
     assert stock.calls == {}
     assert fused.losses[-1] < fused.losses[0] - 0.3
     assert fused.losses == pytest.approx(stock.losses, abs=1e-4)

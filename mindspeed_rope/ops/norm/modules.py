@@ -29,15 +29,15 @@ class KnownNorm(NamedTuple):
 
 
 def known_norm(
-    module: Any, dtype: torch.dtype = torch.float32, but_pre_hooks: bool = False
+    module: Any, dtype: torch.dtype = torch.float32, but_forward_hooks: bool = False
 ) -> KnownNorm | None:
     """The norm that `module(x)` is for x of `dtype`, or None if the call may do anything else.
 
     Known are torch's LayerNorm and RMSNorm, and subclasses that only widen to fp32 and back, when
-    no hook would run. Hooks and parameters change, so ask at every call. With `but_pre_hooks`, the
-    module's own forward pre-hooks are the caller's business.
+    no hook would run. Hooks and parameters change, so ask at every call. With `but_forward_hooks`,
+    the module's own forward hooks and pre-hooks are the caller's business.
     """
-    plain = torch_private.calls_forward_only(module, but_pre_hooks)
+    plain = torch_private.calls_forward_only(module, but_forward_hooks)
     if not plain or not (kind := _kind(type(module))):
         return None
     # `Module.__getattr__` takes a microsecond a name.
