@@ -58,7 +58,9 @@ def _build(block: Any, size: Size, device: torch.device, backward: bool) -> dict
     with device:
         module, call = block(size, dtype)
         hidden = torch.randn(size.batch, size.tokens, size.heads * _HEAD, dtype=dtype)
-    patched = copy.deepcopy(module.to(dtype).eval())
+    # The two share their weights, whose place in memory would otherwise favour one.
+    shared = {id(parameter): parameter for parameter in module.to(dtype).eval().parameters()}
+    patched = copy.deepcopy(module, shared)
     patch_model(patched)
     functions: dict[str, Callable[..., Any]] = {
         OURS: functools.partial(call, patched),

@@ -72,14 +72,14 @@ def rewrite(
 
 def _pair_rotations(tree: ast.FunctionDef, helpers: Mapping[str, Any]) -> None:
     """Make one call of `q = rotate(q, tables)` and `k = rotate(k, tables)`."""
-    body: list[Any]
     for parent in (tree, *syntax.walk(*tree.body)):
         if parent is tree or isinstance(parent, ast.If):
             for body in parent.body, getattr(parent, "orelse", []):
                 for index in reversed(range(len(body) - 1)):
                     call = syntax.repeated_call(*body[index : index + 2])
                     if call and isinstance(helpers.get(call.func.id), Rotary):
-                        first, second = body[index], body.pop(index + 1)
+                        first: Any = body[index]
+                        second: Any = body.pop(index + 1)
                         call.func = ast.Attribute(call.func, "twice", ast.Load())
                         call.args.insert(2, second.value.args[1])
                         first.targets = [ast.Tuple(first.targets + second.targets, ast.Store())]

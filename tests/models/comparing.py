@@ -25,8 +25,8 @@ def randomized(model):
 
 
 @contextlib.contextmanager
-def launches():
-    """Counts forward launches by what they compute, and checks that Numba served them all."""
+def launches(backend="numba"):
+    """Counts forward launches by what they compute, and checks who served them."""
     counts, before = collections.Counter(), mindspeed_rope.call_counts()
 
     def rope(operation, options, backend, tensors):
@@ -46,7 +46,7 @@ def launches():
     for kind in [kind for kind, count in counts.items() if not count]:
         del counts[kind]
     served = collections.Counter(mindspeed_rope.call_counts()) - collections.Counter(before)
-    assert set(served) == ({"numba"} if counts else set()), served
+    assert set(served) == ({backend} if counts else set()), served
 
 
 def outputs(model, inputs):
@@ -60,7 +60,9 @@ def outputs_and_gradients(model, inputs):
     found = outputs(model, inputs)
     model.zero_grad()
     generator = torch.Generator().manual_seed(RANDOM_SEED)
-    sum((y * torch.randn(y.shape, generator=generator)).sum() for y in found).backward()
+    sum(
+        (y * torch.randn(y.shape, generator=generator).to(y.device)).sum() for y in found
+    ).backward()
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {f"output {i}": y.detach() for i, y in enumerate(found)} | grads
 
@@ -76,11 +78,11 @@ def assert_same(found, expected, tolerance=2e-4):
         assert error <= tolerance * (size if "output" in name else max(size, floor)), name
 
 
-def patch_and_compare(model, inputs, tolerance=2e-4, expected=None):
+def patch_and_compare(model, inputs, tolerance=2e-4, expected=None, backend="numba"):
     """The report, and the launches of one forward pass."""
     expected = expected or outputs_and_gradients(model, inputs)
     report = mindspeed_rope.patch_model(model)
-    with launches() as counts:
+    with launches(backend) as counts:
         found = outputs_and_gradients(model, inputs)
     assert_same(found, expected, tolerance)
     return report, counts

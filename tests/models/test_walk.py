@@ -5,6 +5,7 @@ import torch
 
 from tests.models import tiny_diffusion, tiny_text
 from tests.models.comparing import patch_and_compare
+from tests.targets import TARGETS, running_on
 
 NOT_BUILT = {
     "dots3_note": "its text model is walked as dots3_note_text",
@@ -75,6 +76,17 @@ def test_low_precision_keeps_dtypes_and_values(name, autocast):
     with torch.autocast("cpu", enabled=autocast):
         counts = check(model, inputs, tolerance=0.1)
     assert counts["QK norm"] == (TEXT | DIFFUSION)[name]["QK norm"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "WanTransformer3DModel"])
+@pytest.mark.parametrize("target", [t for t in TARGETS if t.backend == "triton"], ids=str)
+def test_on_tritons_kernels(name, target):
+    model, inputs = build(name, **{"num_hidden_layers": 1} if name in TEXT else {})
+    model.to(target.device)
+    inputs = {key: x.to(target.device) if torch.is_tensor(x) else x for key, x in inputs.items()}
+    with running_on(target):
+        assert check(model, inputs, backend="triton")["QK norm"] == 1
 
 
 def walk(names):

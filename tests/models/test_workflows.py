@@ -280,7 +280,7 @@ def test_small_norms_of_torch_and_residuals_stay_with_torch(monkeypatch):
     assert patch_and_compare(*tiny(WAN))[1] == {"RoPE": 2}
 
 
-@BOTH
+@pytest.mark.parametrize("name", [pytest.param("qwen3", marks=pytest.mark.slow), WAN])
 def test_a_later_compile_gets_one_graph_of_the_librarys_code(name):
     model, inputs = tiny(name)
     expected = outputs_and_gradients(model, inputs)
