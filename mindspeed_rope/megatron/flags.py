@@ -42,6 +42,20 @@ def register(patches: PatchManager) -> None:
     checkpoints.register(patches)
 
 
+def keywords_of(args: Any) -> dict[str, Any]:
+    """Our options, apart from defaults, in arguments that another process has validated."""
+    if not hasattr(args, _PARSED):
+        return {}
+    ours = getattr(args, "rope_scaling_type", None) == "yarn"
+    ours = ours and not _has_mindspeed_llm(_Parsed(*getattr(args, _PARSED)))
+    values = {n: getattr(args, d, None) for n, d in DESTS.items() if ours or n not in YARN_OPTIONS}
+    return {n: value for n, value in values.items() if value not in (None, getattr(Options, n))}
+
+
+def _has_mindspeed_llm(parsed: _Parsed) -> bool:
+    return {"rope_scaling_type", "longrope_freqs_type"} <= set(parsed.foreign)
+
+
 def _wrap_add_arguments(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def add_megatron_arguments(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +122,7 @@ def _apply(args: argparse.Namespace) -> None:
         if hasattr(args, dest) and (dest in typed or dest not in parsed.foreign):
             given[name] = getattr(args, dest)
     fusion = {name: value for name, value in given.items() if name not in YARN_OPTIONS}
-    if {"rope_scaling_type", "longrope_freqs_type"} <= set(parsed.foreign):
+    if _has_mindspeed_llm(parsed):
         mindspeed_llm.hand_over_yarn(args, given, typed, parsed.typed)
         ours = {dest: value for dest, value in typed.items() if dest in DESTS.values()}
         state.set_flags(Options(**fusion), ours | {"rope_scaling_type": None})

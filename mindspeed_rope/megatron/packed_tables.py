@@ -115,6 +115,7 @@ def _wrap_mla(stock: Function) -> Function:
         if (
             config.context_parallel_size > 1
             and fusion_wanted(config)
+            and releases.is_megatrons(args[0].get_query_key_value_tensors)
             and dispatcher.is_ours(module.apply_rotary_pos_emb)
             and (packing := _packing(signature, args, kwargs)) is not None
         ):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import ParametersInvalid
 from ..import_hook import ImportHook
-from . import patch_all
+from . import flags, patch_all
 from .options import Options, state
 
 VARIABLE = "MINDSPEED_ROPE_KEYWORDS"
@@ -30,13 +30,13 @@ def environment(**keywords: Any) -> dict[str, str]:
     return {VARIABLE: json.dumps(keywords), "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
 
 
-def setup(*_: Any) -> None:
+def setup(args: Any = None, *_: Any) -> None:
     """A start-up hook: run `patch_all`, with the keywords in `VARIABLE`, once Megatron is imported.
 
     Importing Megatron asks CUDA about its devices, and Ray tells a worker which are its own only
-    after the hook has run. Arguments, which some frameworks pass to a hook, are ignored.
+    after the hook has run. slime passes `args` that its driver parsed; our flags in them count.
     """
-    state.launched_with = _keywords()
+    state.launched_with = _keywords() | flags.keywords_of(args)
     if "megatron.core" in sys.modules:
         _patch()
     else:

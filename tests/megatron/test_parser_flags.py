@@ -9,7 +9,7 @@ import pytest
 
 import mindspeed_rope
 from mindspeed_rope import ParametersInvalid, samples
-from mindspeed_rope.megatron import options, releases, yarn
+from mindspeed_rope.megatron import options, releases, workers, yarn
 from mindspeed_rope.runtime.settings import current
 from tests.megatron.megatron_calls import DEVICE, since
 
@@ -140,3 +140,11 @@ def test_a_script_may_declare_the_same_flags(parse):
 
     assert parse("--rope-theta 5 --use-fused-rotary-pos-emb", provider).rope_theta == 5
     assert options.state.options.use_fused_rotary_pos_emb
+
+
+@pytest.mark.parametrize("flags", [f"{YARN} --rope-rounding eager", "--rope-scaling-type llama3"])
+def test_a_workers_hook_takes_the_flags_that_its_driver_parsed(parse, flags):
+    args, expected = parse(f"{flags} --use-fused-rotary-pos-emb"), options.state.options
+    mindspeed_rope.unpatch_all()
+    workers.setup(args)
+    assert options.state.options == expected != options.Options()
