@@ -16,7 +16,7 @@ _ROUTINE_LINES = (
     # The flags.
     r"using world size: |setting global batch size |Number of virtual stages ",
     r"accumulate and all-reduce gradients in |using torch\.\w+ for parameters",
-    r"-+ (end of )?arguments -+$|(?<=^  )[a-z_]\w* \.* ",
+    r"-+ (end of )?arguments -+$|(?<=^  )([a-z_]\w* \.+|\w{48,} ) ",
     # Start-up.
     r"> (initializ(ing|ed)|setting random|compiling|building|finished|padded|number of param)",
     r">>> done with |Finished training-kernel |time to initialize |done with setup |training \.{3}",
@@ -30,7 +30,9 @@ _ROUTINE_LINES = (
     r"(Storing|Loading) distributed optimizer |sharded_state_dict metadata ",
     r"Broadcasting \w+ from rank |Evaluating (on|iter) \d",
 )
-_ROUTINE_LINE = re.compile(rf"\s*({'|'.join(_ROUTINE_LINES)})")
+# A line that begins like one of them may still end in trouble.
+_TROUBLE = r".*\b(?i:fail(s|ed|ure)?|error|cannot|out of memory)\b"
+_ROUTINE_LINE = re.compile(rf"(?!{_TROUBLE})\s*({'|'.join(_ROUTINE_LINES)})")
 
 _ROUTINE_WARNING = re.compile(
     r"(Transformer Engine|Apex|absl\.logging).* not installed"

@@ -50,3 +50,11 @@ def test_an_unfinished_last_line_is_shown(capsys):
         print("no space left", end="")
         sys.exit(1)
     assert "no space left" in capsys.readouterr().out
+
+
+def test_trouble_is_shown_even_where_its_line_begins_as_a_routine_one(capsys):
+    lines = ["> building the tokenizer failed", "> compiling: Error 2", "  rank  3 has died"]
+    with quiet():
+        print(*lines, f"  {'x' * 50}  True", "  error_injection_rate ... 0", sep="\n")
+
+    assert capsys.readouterr().out.splitlines() == lines
