@@ -16,8 +16,14 @@ from .simd import F32, I16, I32, Vector, constant_intrinsic, reinterpret, shuffl
 SPLIT = "bfloat16, even channels first"
 """A format that needs no shuffles: two channels share a 32-bit word, and a shift or a mask widens
 either. `store` rounds it without a test for NaN, so a NaN's low 16 bits must be zero."""
+SPLIT_TIES_AWAY = f"{SPLIT}, ties away from zero"
+"""Rounds in half the instructions. For results whose low bits are noise, and so make no ties."""
 
 STREAM_ALIGNMENT = 32
+
+
+def item_size(form: str) -> int:
+    return 4 if form == "float32" else 2
 
 
 def _filled(like: Any, value: float) -> Any:
@@ -47,12 +53,16 @@ def _high(builder: Any, words: Any) -> Any:
     return builder.and_(words, _filled(words, -0x10000))
 
 
-def _encode_split(builder: Any, value: Any) -> Any:
+def _encode_split(builder: Any, value: Any, ties_away: bool) -> Any:
     """Round in 16-bit lanes, which takes 8 instructions for 16 values instead of 10."""
     width, bits = value.type.count, reinterpret(builder, value, I32)
+    if ties_away:
+        bits = builder.add(bits, _filled(bits, 0x8000))
     even, odd = (shuffle(builder, bits, range(at, at + width // 2)) for at in (0, width // 2))
     halves, sixteen = ir.VectorType(I16, width), _filled(even, 16)
     high = builder.or_(builder.lshr(even, sixteen), _high(builder, odd))
+    if ties_away:
+        return high
     low = builder.or_(builder.and_(even, _filled(even, 0xFFFF)), builder.shl(odd, sixteen))
     high, low = builder.bitcast(high, halves), builder.bitcast(low, halves)
     # The low half's top bit rounds up, but for a tie beside an even high half.
@@ -68,8 +78,8 @@ def _encode(builder: Any, value: Any, form: str) -> Any:
         return builder.fptrunc(value, ir.VectorType(ir.HalfType(), width))
     if form == "float32":
         return value
-    if form == SPLIT:
-        return _encode_split(builder, value)
+    if form.startswith(SPLIT):
+        return _encode_split(builder, value, form == SPLIT_TIES_AWAY)
     bits = _bfloat16_bits(builder, value)
     bits = builder.lshr(bits, _filled(bits, 16))
     bits = builder.select(builder.fcmp_unordered("uno", value, value), _filled(bits, 0x7FC0), bits)
@@ -82,7 +92,7 @@ def _decode(builder: Any, address: Any, form: str, width: int) -> Any:
         return _read(builder, address, F32, width)
     if form == "float16":
         return builder.fpext(_read(builder, address, ir.HalfType(), width), floats)
-    if form == SPLIT:
+    if form.startswith(SPLIT):
         words = _read(builder, address, I32, width // 2)
         even = builder.shl(words, _filled(words, 16))
         return reinterpret(

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int32, int64
 
-from .addresses import as_record, call, copy, count_up, load_scalar, scratch
+from .addresses import as_record, call, copy, count_up, load_scalar, prefetch, scratch
 from .launcher import JOB_HEADER, Kernel, compile_kernel, helper
 
 MAX_ROTARY_DIM = 512
@@ -29,8 +29,8 @@ MOVE_SIGNATURE = f"void({', '.join(['int64'] * 8)})"
 """The addresses of the piece, its first source, target and saved rows, and their slot; the tile's
 extent along k; and the addresses of the norms' parameters and of their sums in the workspace."""
 
-BROADCAST, IDS, PACKED = range(3)
-SEQUENCE, BATCH, BY_LENGTH = range(3)
+POSITION_KINDS, (BROADCAST, IDS, PACKED) = ("broadcast", "ids", "packed"), range(3)
+TABLE_ORDERS, (SEQUENCE, BATCH, BY_LENGTH) = ("sequence", "batch", "by_length"), range(3)
 CONVERT, CLEAR, FINISH = range(3)
 """What the function `use_workspace` is asked to do; see `rope_norm`."""
 
@@ -46,7 +46,7 @@ class Axes(ctypes.Structure):
 class Operand(ctypes.Structure):
     """Strides in bytes. `tensor` is where in the job its address is; prefetches look `ahead`."""
 
-    _fields_ = _fields("tensor offset i j k group row channel ahead item_size")
+    _fields_ = _fields("tensor offset i j k channel item_size group row ahead")
 
 
 class Piece(ctypes.Structure):
@@ -54,12 +54,12 @@ class Piece(ctypes.Structure):
 
     A row copies `lead` channels, rotates the next ones and has `rest` more. Its source is the sum
     of `summed` heads that lie `summed_stride` apart. A norm's `weight` is an offset in the
-    workspace, with strides, and its `bias` one from there.
+    workspace, and its `bias` one from there.
     """
 
     _fields_ = [
         *_fields("function groups rows slot_stride lead rest summed summed_stride"),
-        *_fields("backward streaming across layer weight weight_group weight_row bias"),
+        *_fields("backward streaming layer weight bias"),
         *_fields("eps inverse_size", ctypes.c_float),
         *_fields("source target saved", Operand),
     ]
@@ -69,7 +69,7 @@ class Parameter(ctypes.Structure):
     """A weight or bias, plus `addend`. One that is absent has no `tensor`, `grad` or `form`."""
 
     _fields_ = [
-        *_fields("tensor grad form item_size offset size channels block split"),
+        *_fields("tensor grad form item_size offset size channels split"),
         ("addend", ctypes.c_float),
     ]
 
@@ -97,9 +97,28 @@ _PARAMETER, _PARAMETER_BYTES = np.dtype(Parameter), ctypes.sizeof(Parameter)
 _PARAMETERS, _FINISHED = Job.parameters.offset, Job.finished.offset
 
 
+class Strides(NamedTuple):
+    group: int
+    row: int
+    channel: int
+    ahead: int
+
+
+@helper
+def strides(operand: Any) -> Strides:
+    """A copy in registers. LLVM would reload the job's fields after every store."""
+    return Strides(operand.group, operand.row, operand.channel, operand.ahead)
+
+
 @helper
 def parameter_of(job: int, index: int) -> Any:
     return as_record(job + _PARAMETERS + index * _PARAMETER_BYTES, _PARAMETER)
+
+
+@helper
+def fetch(address: int, length: int) -> None:
+    for line in range(0, length, 64):
+        prefetch(address + line)
 
 
 @helper

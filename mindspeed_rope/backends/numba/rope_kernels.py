@@ -7,26 +7,12 @@ from typing import Any
 
 from numba import float32, int64
 
-from .addresses import as_record, load_scalar, prefetch, scratch, store_scalar
-from .formats import SPLIT, load, put, rounded, store
+from .addresses import as_record, load_scalar, scratch, store_scalar
+from .formats import SPLIT, item_size, load, put, rounded, store
 from .launcher import Kernel, compile_kernel, helper
-from .rope_job import JOB, MOVE_SIGNATURE, PIECE, PREPARE_SIGNATURE, ROW_BYTES, dense, gather
+from .rope_job import JOB, MOVE_SIGNATURE, PIECE, PREPARE_SIGNATURE, ROW_BYTES, dense, fetch, gather
 from .rope_tables import RotarySlice
 from .simd import constant, fma, take
-
-_LINE = 64
-
-
-def item_size(form: str) -> int:
-    return 4 if form == "float32" else 2
-
-
-@helper
-def fetch(address: int, length: int) -> None:
-    end = address + length
-    while address < end:
-        prefetch(address)
-        address += _LINE
 
 
 @helper

@@ -11,216 +11,152 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-from numba import float32, int64
+from numba import float32, int64, uint32
 
 from .addresses import as_record, load_scalar, scratch
-from .formats import SPLIT, load, put, store
-from .launcher import Kernel, compile_kernel, helper
-from .rope_job import CLEAR, FINISH, JOB, MOVE_SIGNATURE, PIECE, ROW_BYTES, dense, parameter_of
-from .rope_kernels import fetch, item_size
-from .rope_tables import RotarySlice, plain_nan
-from .simd import LANES, constant, dot, fma, lane_sum, take
+from .formats import SPLIT, SPLIT_TIES_AWAY, item_size, load, put, store
+from .launcher import Kernel, compile_kernel
+from .rope_job import CLEAR, FINISH, JOB, MOVE_SIGNATURE, PIECE, dense, fetch, parameter_of, strides
+from .rope_tables import RotarySlice, inverse, lane_order, plain_nan
+from .simd import LANES, constant, dot, fma, join, lane_sum, take
 
 PARAMETER_FORMS = FLOAT32, FLOAT16, BFLOAT16 = "float32", "float16", "bfloat16"
-
-_MEAN, _MOMENTS, _APPLY = range(3)
-_BLOCK_ROWS = 16
-"""Norms whose statistics are taken together, which hides the latency of their square roots."""
 _ZEROS = (0,) * LANES
-_VECTOR = 4 * LANES
-_STATISTICS = np.dtype([(name, "f4") for name in ("mean", "scale", "slope", "shift")])
-_SQUARES, _PRODUCTS, _SUMS, _STATISTICS_BYTES = (n * _VECTOR for n in (1, 2, 3, 4))
-"""A norm's statistics are followed by lane-wise sums: of x², of grad·x, and of x or of grad."""
-_BLOCK_BYTES = _BLOCK_ROWS * _STATISTICS_BYTES
 
 
 @functools.cache
-def norm_kernel(rotary: RotarySlice, block: int, affine: bool, backward: bool) -> Kernel:
-    """For heads of a rotary slice, which may be empty, and any number of `block`s of channels.
-
-    Without `affine` there is no mean and no bias. Each phase reads its rows again, from the cache,
-    so that a norm may have any size.
-    """
+def norm_kernel(
+    rotary: RotarySlice, channels: int, across: bool, affine: bool, backward: bool
+) -> Kernel:
+    """A head is one vector, whose rotary slice may be empty. Only `affine` has a mean or a bias."""
     form, width, size = rotary.form, rotary.width, item_size(rotary.form)
-    block_form = BFLOAT16 if form == SPLIT and block % 2 else form
-    (own, partner), sin_offset = rotary.operands(rotary.gathered), 4 * width
+    form = form if form != SPLIT else BFLOAT16 if channels % 2 else SPLIT_TIES_AWAY
+    order, slice_order = lane_order(form, channels), lane_order(rotary.form, width)
+    lane, slice_lane = inverse(order), inverse(slice_order)
+    own, partner = (
+        tuple(lane[slice_order[j]] for j in lanes) for lanes in rotary.operands(rotary.gathered)
+    )
+    merged = tuple(channels + slice_lane[c] if c < width else lane[c] for c in order)
+    sin_offset, head_bytes, weight_bytes = 4 * width, channels * size, 4 * channels
 
     def normalize_rows(
-        at: int, x: int, y: int, x_saved: int, slots: int, tokens: int, parameters: int, sums: int
+        at: int, x: int, y: int, x_saved: int, slots: int, tokens: int, weights: int, sums: int
     ) -> None:
-        piece, block_statistics = as_record(at, PIECE), scratch(_BLOCK_BYTES)
-        read, write, saved, buffer = piece.source, piece.target, piece.saved, scratch(ROW_BYTES)
-        rows, groups, channels = piece.rows or tokens, piece.groups, width + piece.rest
-        # A norm across heads spans all groups, and all rows too unless they are tokens.
-        block_groups, spans_rows = groups if piece.across else 1, piece.across and piece.rows > 0
-        block_rows, statistics_stride = (
-            (rows, 0) if spans_rows else (_BLOCK_ROWS, _STATISTICS_BYTES)
-        )
+        piece, buffer = as_record(at, PIECE), scratch(head_bytes)
+        read, write, saved = strides(piece.source), strides(piece.target), strides(piece.saved)
+        groups, rows, slot_stride = piece.groups, piece.rows or tokens, piece.slot_stride
+        weights, sums, bias = weights + piece.weight, sums + piece.weight, piece.bias
+        heads, eps, share = groups * rows if across else 1, piece.eps, piece.inverse_size
         layer, streaming = affine and piece.layer != 0, piece.streaming != 0
 
-        def add(address: int, value: Any, count: int) -> None:
-            store(address, FLOAT32, load(address, FLOAT32, count) + value)
+        def locate(start: int, view: Any, group: int, row: int, head: int) -> int:
+            if across:
+                group, row = divmod(uint32(head), uint32(rows))
+            return start + int64(group) * view.group + int64(row) * view.row
 
-        def rotate(values: Any, slot: int) -> Any:
-            turned = take(values, partner) * load(slot + sin_offset, FLOAT32, width)
-            return fma(take(values, own), load(slot, FLOAT32, width), turned)
+        def load_head(address: int, view: Any) -> Any:
+            return load(dense(address, view.channel, channels, size, buffer), form, channels)
 
-        def run(state: Any, channel: int, count: int, run_form: str, rotated: bool) -> None:
-            """One phase's work on `count` channels of one row."""
-            phase, source, target, saved_row, entry, statistics, slot = state
-            first = source + channel * read.channel
-            grad = values = load(dense(first, read.channel, count, size, buffer), run_form, count)
-            weight, found = entry + 4 * channel, as_record(statistics, _STATISTICS)
+        def rotate(values: Any, row: int) -> Any:
+            if width:
+                slot = slots + row * slot_stride
+                turned = take(values, partner) * load(slot + sin_offset, FLOAT32, width)
+                turned = fma(take(values, own), load(slot, FLOAT32, width), turned)
+                return take(join(values, turned), merged)
+            return values
+
+        def operands(group: int, row: int, head: int, mean: float) -> Any:
+            """x less its mean, the gradient of the norm's output, and the weight."""
+            values = grad = load_head(locate(x, read, group, row, head), read)
             if backward:
-                grad = rotate(values, slot) if rotated else values
-                first = saved_row + channel * saved.channel
-                values = load(dense(first, saved.channel, count, size, buffer), run_form, count)
-            if affine:
-                values = values - found.mean
-            if phase == _APPLY:
-                gain = load(parameters + weight, FLOAT32, count)
-                if backward:
-                    scaled = grad * found.scale
-                    total = load(sums + weight, FLOAT32, count)
-                    store(sums + weight, FLOAT32, fma(scaled, values, total))
-                    result = fma(scaled, gain, values * found.slope)
-                    if affine:
-                        add(sums + weight + piece.bias, grad, count)
-                        result = result - found.shift
-                else:
-                    result = values * found.scale * gain
-                    if affine:
-                        result = result + load(parameters + weight + piece.bias, FLOAT32, count)
-                    if rotated:
-                        result = rotate(result, slot)
-                put(target + channel * size, run_form, result, streaming)
-            elif affine and phase == _MEAN:
-                add(statistics + _SUMS, dot(values, 1.0), LANES)
-            else:
-                add(statistics + _SQUARES, dot(values, values), LANES)
-                if backward:
-                    weighted = grad * load(parameters + weight, FLOAT32, count)
-                    add(statistics + _PRODUCTS, dot(weighted, values), LANES)
-                    if affine:
-                        add(statistics + _SUMS, dot(weighted, 1.0), LANES)
+                grad = rotate(values, row)
+                values = load_head(locate(x_saved, saved, group, row, head), saved)
+            gain = load(weights + head * weight_bytes, FLOAT32, channels)
+            return values - mean if affine else values, grad, gain
 
-        first_group = first_row = int64(0)
-        while first_group < groups:
-            end_row = min(first_row + block_rows, rows)
-            end = block_statistics + (end_row - first_row - 1) * statistics_stride + 1
-            _clear(block_statistics, end)
-            for phase in range(_MEAN if layer else _MOMENTS, _APPLY + 1):
-                for group in range(first_group, first_group + block_groups):
-                    for row in range(first_row, end_row):
-                        source = x + group * read.group + row * read.row
-                        target = y + group * write.group + row * write.row
-                        saved_row = x_saved + group * saved.group + row * saved.row
-                        entry = piece.weight + group * piece.weight_group + row * piece.weight_row
-                        statistics = block_statistics + (row - first_row) * statistics_stride
-                        slot = slots + row * piece.slot_stride
-                        if phase == _APPLY:
-                            fetch(source + read.ahead, channels * size)
-                        elif backward:
-                            fetch(saved_row + saved.ahead, channels * size)
-                        if not streaming and phase == _MOMENTS:
-                            fetch(target + write.ahead, channels * size)
-                        state = phase, source, target, saved_row, entry, statistics, slot
-                        if width:
-                            run(state, 0, width, form, True)
-                        if block:
-                            for channel in range(width, channels, block):
-                                run(state, channel, block, block_form, False)
-                if phase != _APPLY:
-                    _reduce(
-                        piece, block_statistics, end, affine and phase == _MEAN, backward, layer
-                    )
-            first_row = end_row if end_row < rows else 0
-            first_group += 0 if first_row else block_groups
+        for group in range(1 if across else groups):
+            for row in range(1 if across else rows):
+                total = squares = products = weighted = constant(_ZEROS)
+                mean = shift = float32(0)
+                if affine:
+                    start, view = (x_saved, saved) if backward else (x, read)
+                    for head in range(heads if layer else 0):
+                        total += dot(load_head(locate(start, view, group, row, head), view), 1.0)
+                    mean = lane_sum(total) * share
+                for head in range(heads):
+                    values, grad, gain = operands(group, row, head, mean)
+                    squares += dot(values, values)
+                    if backward:
+                        products += dot(grad * gain, values)
+                        weighted += dot(grad, gain)
+                scale = float32(1) / math.sqrt(lane_sum(squares) * share + eps)
+                slope = -(lane_sum(products) * share * scale * scale * scale)
+                if layer:
+                    shift = lane_sum(weighted) * share * scale
+                for head in range(heads):
+                    target, entry = locate(y, write, group, row, head), head * weight_bytes
+                    fetch(locate(x, read, group, row, head) + read.ahead, head_bytes)
+                    if not streaming:
+                        fetch(target + write.ahead, head_bytes)
+                    if across:
+                        values, grad, gain = operands(group, row, head, mean)
+                    if backward:
+                        fetch(locate(x_saved, saved, group, row, head) + saved.ahead, head_bytes)
+                        scaled, entry = grad * scale, sums + entry
+                        store(entry, FLOAT32, fma(scaled, values, load(entry, FLOAT32, channels)))
+                        result = fma(scaled, gain, values * slope)
+                        if affine:
+                            entry += bias
+                            store(entry, FLOAT32, grad + load(entry, FLOAT32, channels))
+                            result -= shift
+                    elif affine:
+                        added = load(weights + entry + bias, FLOAT32, channels)
+                        result = rotate(fma(values * gain, scale, added), row)
+                    else:  # The scale comes last, so that little waits for the square root.
+                        result = rotate(values * gain, row) * scale
+                    put(target, form, result, streaming)
 
-    return compile_kernel(normalize_rows, (rotary, block, affine, backward), MOVE_SIGNATURE)
-
-
-@helper
-def _clear(start: int, end: int) -> None:
-    """Zero whole blocks of statistics, or whole rows of sums."""
-    while start < end:
-        for offset in range(0, _STATISTICS_BYTES, _VECTOR):
-            store(start + offset, FLOAT32, constant(_ZEROS))
-        start += _STATISTICS_BYTES
-
-
-@helper
-def _reduce(piece: Any, at: int, end: int, mean: bool, backward: bool, layer: bool) -> None:
-    """Turn a phase's lane-wise sums into statistics."""
-    while at < end:
-        found, share = as_record(at, _STATISTICS), piece.inverse_size
-        average = lane_sum(load(at + _SUMS, FLOAT32, LANES)) * share if layer else float32(0)
-        if mean:
-            found.mean = average
-            store(at + _SUMS, FLOAT32, constant(_ZEROS))
-        else:
-            squares = lane_sum(load(at + _SQUARES, FLOAT32, LANES))
-            found.scale = scale = float32(1) / math.sqrt(squares * share + piece.eps)
-            if backward:
-                products = lane_sum(load(at + _PRODUCTS, FLOAT32, LANES))
-                found.slope = -(products * share * scale * scale * scale)
-                found.shift = average * scale
-        at += _STATISTICS_BYTES
-
-
-@helper
-def _exchange(parameter: Any, wide: int, stored: int, finishing: bool) -> None:
-    """Widen a parameter's entry into the workspace, or round its gradient's entry out of it."""
-    if finishing:
-        value = load(wide, FLOAT32, 1)
-        if parameter.form == 0:
-            store(stored, FLOAT32, value)
-        elif parameter.form == 1:
-            store(stored, FLOAT16, value)
-        else:
-            store(stored, BFLOAT16, value)
-        return
-    if parameter.form == 0:
-        value = load(stored, FLOAT32, 1)
-    elif parameter.form == 1:
-        value = load(stored, FLOAT16, 1)
-    elif parameter.form == 2:
-        value = load(stored, BFLOAT16, 1)
-    else:
-        value = constant((0,))
-    store(wide, FLOAT32, plain_nan(value + parameter.addend))
+    variant = rotary, channels, across, affine, backward
+    return compile_kernel(normalize_rows, variant, MOVE_SIGNATURE)
 
 
 @functools.cache
 def workspace_kernel() -> Kernel:
+    """Widens the parameters into a row, clears a row's sums, or sums all rows into gradients."""
+
     def use_workspace(address: int, row: int, step: int) -> None:
         job = as_record(address, JOB)
         sums, finishing = row + job.parameter_bytes, step == FINISH
-        if step == CLEAR:
-            _clear(sums, sums + job.parameter_bytes)
-            return
+        for at in range(sums, sums + job.parameter_bytes if step == CLEAR else 0, 4 * LANES):
+            store(at, FLOAT32, constant(_ZEROS))
         for share in range(1, job.shares if finishing else 0):
-            for at in range(sums, sums + job.parameter_bytes, _VECTOR):
+            for at in range(sums, sums + job.parameter_bytes, 4 * LANES):
                 other = load(at + share * job.share_bytes, FLOAT32, LANES)
                 store(at, FLOAT32, load(at, FLOAT32, LANES) + other)
-        for index in range(job.parameter_count):
+        for index in range(0 if step == CLEAR else job.parameter_count):
             parameter = parameter_of(address, index)
-            if finishing and not parameter.grad:
-                continue
-            stored = load_scalar(
-                address + (parameter.grad if finishing else parameter.tensor), int64
-            )
-            wide, size = (sums if finishing else row) + parameter.offset, parameter.item_size
-            done = 0
-            while done < parameter.size:
-                in_slice = done % parameter.channels < job.width
-                count = job.width if in_slice else parameter.block
-                odd_lanes = count >> 1 if parameter.split and count > 1 else 0
-                for channel in range(count):
-                    lane = (channel >> 1) + (channel & 1) * odd_lanes if odd_lanes else channel
-                    entry = stored + size * (done + channel)
-                    _exchange(parameter, wide + 4 * (done + lane), entry, finishing)
-                done += count
+            form, channels, addend = parameter.form, parameter.channels, parameter.addend
+            split, size = parameter.split, parameter.item_size
+            at = load_scalar(address + (parameter.grad if finishing else parameter.tensor), int64)
+            start = (sums if finishing else row) + parameter.offset
+            for head in range(start, start + 4 * parameter.size, 4 * channels):
+                for channel in range(channels):
+                    wide = head + 4 * (channel >> split) + 2 * channels * (channel & split)
+                    if not finishing:
+                        value = constant((0,))
+                        if form == 0:
+                            value = load(at, FLOAT32, 1)
+                        elif form == 1:
+                            value = load(at, FLOAT16, 1)
+                        elif form == 2:
+                            value = load(at, BFLOAT16, 1)
+                        store(wide, FLOAT32, plain_nan(value + addend))
+                    elif form == 0:
+                        store(at, FLOAT32, load(wide, FLOAT32, 1))
+                    elif form == 1:
+                        store(at, FLOAT16, load(wide, FLOAT32, 1))
+                    elif form == 2:
+                        store(at, BFLOAT16, load(wide, FLOAT32, 1))
+                    at += size
 
     return compile_kernel(use_workspace, (), "void(int64, int64, int64)")

@@ -86,10 +86,8 @@ class RotarySlice(NamedTuple):
 
     def channels(self, reordered: bool) -> Lanes:
         """The table channel of each lane of a loaded or stored vector."""
-        plain = tuple(range(self.width))
-        evens_first = plain[::2] + plain[1::2]
-        channel = inverse(evens_first) if reordered else plain
-        return tuple(channel[at] for at in (evens_first if self.form == SPLIT else plain))
+        channel = inverse(lane_order(SPLIT if reordered else "", self.width))
+        return tuple(channel[at] for at in lane_order(self.form, self.width))
 
     def operands(self, reordered: bool) -> tuple[Lanes, Lanes]:
         """For each output lane, the lanes of a vector that hold its own value and its partner."""
@@ -102,6 +100,12 @@ class RotarySlice(NamedTuple):
         """The sign of each output lane's partner in R(x)."""
         firsts = set(self.pairs()[0])
         return tuple(-1 if k in firsts else 1 for k in self.channels(self.scattered))
+
+
+def lane_order(form: str, width: int) -> Lanes:
+    """The place in memory of each lane of a vector."""
+    plain = tuple(range(width))
+    return plain[::2] + plain[1::2] if form.startswith(SPLIT) else plain
 
 
 def inverse(lanes: Iterable[int]) -> Lanes:

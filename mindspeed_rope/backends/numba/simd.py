@@ -59,9 +59,14 @@ def take(_: Any, vector: Any, lanes: Any) -> Any:
 
 @intrinsic
 def join(_: Any, first: Any, second: Any) -> Any:
-    """Two vectors of one width, end to end."""
-    result = Vector(first.dtype, 2 * first.width)
-    return static(lambda b, x, y: shuffle(b, x, range(result.width), y), result, first, second)
+    """Two vectors, end to end. The second is no wider than the first."""
+    result = Vector(first.dtype, first.width + second.width)
+
+    def generate(builder: Any, x: Any, y: Any) -> Any:
+        padded = shuffle(builder, y, [lane % second.width for lane in range(first.width)])
+        return shuffle(builder, x, range(result.width), padded)
+
+    return static(generate, result, first, second)
 
 
 @constant_intrinsic
@@ -182,7 +187,9 @@ def _equal(builder: Any, a: Any, b: Any) -> Any:
 
 
 _define(operator.add, ir.IRBuilder.fadd)
+_define(operator.iadd, ir.IRBuilder.fadd)
 _define(operator.sub, ir.IRBuilder.fsub)
+_define(operator.isub, ir.IRBuilder.fsub)
 _define(operator.mul, ir.IRBuilder.fmul)
 _define(operator.and_, ir.IRBuilder.and_)
 _define(operator.eq, _equal, types.boolean)
