@@ -9,9 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from .simd import F32, I16, I32, Vector, constant_intrinsic, reinterpret, shuffle, static
+from .simd import F32, I16, I32, Vector, constant_intrinsic, math_call, reinterpret, shuffle, static
 
 SPLIT = "bfloat16, even channels first"
 """A format that needs no shuffles: two channels share a 32-bit word, and a shift or a mask widens
@@ -66,9 +65,7 @@ def _encode_split(builder: Any, value: Any, ties_away: bool) -> Any:
     low = builder.or_(builder.and_(even, _filled(even, 0xFFFF)), builder.shl(odd, sixteen))
     high, low = builder.bitcast(high, halves), builder.bitcast(low, halves)
     # The low half's top bit rounds up, but for a tie beside an even high half.
-    kind = ir.FunctionType(halves, [halves, halves])
-    less = cgutils.get_or_insert_function(builder.module, kind, f"llvm.usub.sat.v{width}i16")
-    low = builder.call(less, [low, builder.and_(builder.not_(high), _filled(high, 1))])
+    low = math_call(builder, "usub.sat", low, builder.and_(builder.not_(high), _filled(high, 1)))
     return builder.add(high, builder.lshr(low, _filled(low, 15)))
 
 

@@ -7,39 +7,40 @@ from typing import Any
 
 from numba import float32, int64
 
-from .addresses import as_record, load_scalar, scratch, store_scalar
+from .addresses import as_record, load_scalar, prefetch, scratch, store_scalar
 from .formats import SPLIT, item_size, load, put, rounded, store
 from .launcher import Kernel, compile_kernel, helper
-from .rope_job import JOB, MOVE_SIGNATURE, PIECE, PREPARE_SIGNATURE, ROW_BYTES, dense, fetch, gather
+from .rope_job import JOB, MOVE_SIGNATURE, PIECE, PREPARE_SIGNATURE, ROW_BYTES, dense, fetch, gather, strides
 from .rope_tables import RotarySlice
 from .simd import constant, fma, take
 
 
 @helper
-def _copy_channels(piece: Any, target: int, source: int, count: int) -> None:
-    size, stride, done = piece.target.item_size, piece.source.channel, int64(0)
-    streaming = piece.streaming != 0
-    while stride == size and done + 32 <= count * size:
+def _copy_channels(target: int, source: int, count: int, size: int, how: Any) -> None:
+    read, write, streaming = how
+    length, done = count * size if read.channel == size else 0, int64(0)
+    while done + 64 <= length:
+        prefetch(source + read.ahead + done)
+        if not streaming:
+            prefetch(target + write.ahead + done)
+        put(target + done, "float32", load(source + done, "float32", 16), streaming)
+        done += 64
+    if done + 32 <= length:
         put(target + done, "float32", load(source + done, "float32", 8), streaming)
         done += 32
-    gather(target + done, source + done, stride, count - (done >> (size >> 1)), size)
+    gather(target + done, source + done, read.channel, count - (done >> (size >> 1)), size)
 
 
 @functools.cache
 def copy_kernel() -> Kernel:
-    def copy_rows(
-        at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int
-    ) -> None:
+    def copy_rows(at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int) -> None:
         piece = as_record(at, PIECE)
-        read, write = piece.source, piece.target
-        length = piece.lead * write.item_size
+        read, write, _streaming = how = strides(piece.source), strides(piece.target), piece.streaming != 0
+        count, size = piece.lead, piece.target.item_size
         for group in range(piece.groups):
+            source, target = x + group * read.group, y + group * write.group
             for row in range(piece.rows or tokens):
-                source = x + group * read.group + row * read.row
-                target = y + group * write.group + row * write.row
-                fetch(source + read.ahead, length)
-                fetch(target + write.ahead, 0 if piece.streaming else length)
-                _copy_channels(piece, target, source, piece.lead)
+                _copy_channels(target + row * write.row, source + row * read.row, count, size, how)
 
     return compile_kernel(copy_rows, (), MOVE_SIGNATURE)
 
@@ -48,25 +49,20 @@ def copy_kernel() -> Kernel:
 def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
     """Serves both passes, whose difference lies in the slots."""
     form, width, size = rotary.form, rotary.width, item_size(rotary.form)
-    own, partner = rotary.operands(rotary.gathered)
-    scalar_form, rotary_bytes, sin_offset = (
-        "bfloat16" if form == SPLIT else form,
-        width * size,
-        4 * width,
-    )
+    (own, partner), rotary_bytes, sin_offset = rotary.operands(rotary.gathered), width * size, 4 * width
+    scalar_form = "bfloat16" if form == SPLIT else form
 
-    def rotate_rows(
-        at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int
-    ) -> None:
-        piece, buffer = as_record(at, PIECE), scratch(ROW_BYTES)
-        read, write, rows = piece.source, piece.target, piece.rows or tokens
-        read_stride, write_stride, slot_stride = read.row, write.row, piece.slot_stride
-        read_ahead, write_ahead, streaming = read.ahead, write.ahead, piece.streaming != 0
-        stride, lead, rest = read.channel, piece.lead, piece.rest
-        whole = (stride == size) & (lead + rest == 0) & (piece.summed == 1)
+    def rotate_rows(at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int) -> None:
+        piece, buffer = as_record(at, PIECE), scratch(rotary_bytes)
+        read, write, streaming = how = strides(piece.source), strides(piece.target), piece.streaming != 0
+        rows, slot_stride, lead, rest = piece.rows or tokens, piece.slot_stride, piece.lead, piece.rest
+        whole = (read.channel == size) & (lead + rest == 0) & (piece.summed == 1)
         zero = 0.0 if piece.backward else -0.0  # Adding +0 clears the sign of a zero.
 
-        def rotate(target: int, values: Any, slot: int) -> None:
+        def rotate(target: int, source: int, values: Any, slot: int) -> None:
+            fetch(source + read.ahead, rotary_bytes)
+            if not streaming:
+                fetch(target + write.ahead, rotary_bytes)
             cos = load(slot, "float32", width)
             turned = take(values, partner) * load(slot + sin_offset, "float32", width)
             if eager:
@@ -76,37 +72,25 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
             put(target, form, result, streaming)
 
         for group in range(piece.groups):
-            source, target, slot = x + group * read.group, y + group * write.group, slots
-            for _ in range(rows if whole else 0):
-                fetch(source + read_ahead, rotary_bytes)
-                if not streaming:
-                    fetch(target + write_ahead, rotary_bytes)
-                rotate(target, load(source, form, width), slot)
-                source, target, slot = (
-                    source + read_stride,
-                    target + write_stride,
-                    slot + slot_stride,
-                )
-            for _ in range(0 if whole else rows):
-                length = (lead + width + rest) * size
-                fetch(source + read_ahead, length)
-                fetch(target + write_ahead, 0 if streaming else length)
-                _copy_channels(piece, target, source, lead)
-                start, end = source + lead * stride, target + lead * size + rotary_bytes
-                values = load(dense(start, stride, width, size, buffer), form, width)
+            sources, targets = x + group * read.group, y + group * write.group
+            for row in range(rows if whole else 0):
+                source, target = sources + row * read.row, targets + row * write.row
+                rotate(target, source, load(source, form, width), slots + row * slot_stride)
+            for row in range(0 if whole else rows):
+                source, target = sources + row * read.row, targets + row * write.row
+                if lead:
+                    _copy_channels(target, source, lead, size, how)
+                source, target = source + lead * read.channel, target + lead * size
+                values = load(dense(source, read.channel, width, size, buffer), form, width)
                 for head in range(1, piece.summed):
-                    other = start + head * piece.summed_stride
-                    values = values + load(dense(other, stride, width, size, buffer), form, width)
-                rotate(end - rotary_bytes, values, slot)
-                _copy_channels(piece, end, start + width * stride, rest)
+                    other = dense(source + head * piece.summed_stride, read.channel, width, size, buffer)
+                    values = values + load(other, form, width)
+                rotate(target, source, values, slots + row * slot_stride)
+                source, target = source + width * read.channel, target + rotary_bytes
+                _copy_channels(target, source, rest, size, how)
                 if eager:
-                    for channel in range(end, end + rest * size * piece.backward, size):
+                    for channel in range(target, target + rest * size * piece.backward, size):
                         store(channel, scalar_form, load(channel, scalar_form, 1) + zero)
-                source, target, slot = (
-                    source + read_stride,
-                    target + write_stride,
-                    slot + slot_stride,
-                )
 
     return compile_kernel(rotate_rows, (rotary, eager), MOVE_SIGNATURE)
 

@@ -8,7 +8,6 @@ shares depends on the shape alone, so the gradients are the same on any number o
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 from numba import float32, int64, uint32
@@ -18,10 +17,13 @@ from .formats import SPLIT, SPLIT_TIES_AWAY, item_size, load, put, store
 from .launcher import Kernel, compile_kernel
 from .rope_job import CLEAR, FINISH, JOB, MOVE_SIGNATURE, PIECE, dense, fetch, parameter_of, strides
 from .rope_tables import RotarySlice, inverse, lane_order, plain_nan
-from .simd import LANES, constant, dot, fma, join, lane_sum, take
+from .simd import LANES, constant, dot, fma, inverse_root, join, row_sums, take
 
 PARAMETER_FORMS = FLOAT32, FLOAT16, BFLOAT16 = "float32", "float16", "bfloat16"
-_ZEROS = (0,) * LANES
+_BLOCK = 8
+"""Norms whose statistics are finished as one vector. One at a time, their latency would dominate."""
+_SUM_LANES, _SUM_BYTES = _BLOCK * LANES, 4 * _BLOCK * LANES
+_ZEROS, _NO_NORMS = (0,) * LANES, (0,) * _BLOCK
 
 
 @functools.cache
@@ -37,84 +39,101 @@ def norm_kernel(
         tuple(lane[slice_order[j]] for j in lanes) for lanes in rotary.operands(rotary.gathered)
     )
     merged = tuple(channels + slice_lane[c] if c < width else lane[c] for c in order)
-    sin_offset, head_bytes, weight_bytes = 4 * width, channels * size, 4 * channels
+    sin_offset, head_bytes, wide_bytes = 4 * width, channels * size, 4 * channels
+    stashing = backward and not across
+    stash_bytes = _BLOCK * wide_bytes if stashing else 1
 
     def normalize_rows(
         at: int, x: int, y: int, x_saved: int, slots: int, tokens: int, weights: int, sums: int
     ) -> None:
-        piece, buffer = as_record(at, PIECE), scratch(head_bytes)
+        piece, buffer, stash = as_record(at, PIECE), scratch(head_bytes), scratch(stash_bytes)
         read, write, saved = strides(piece.source), strides(piece.target), strides(piece.saved)
-        groups, rows, slot_stride = piece.groups, piece.rows or tokens, piece.slot_stride
-        weights, sums, bias = weights + piece.weight, sums + piece.weight, piece.bias
-        heads, eps, share = groups * rows if across else 1, piece.eps, piece.inverse_size
-        layer, streaming = affine and piece.layer != 0, piece.streaming != 0
+        rows, slot_stride, bias = piece.rows or tokens, piece.slot_stride, piece.bias
+        weights, sums, streaming = weights + piece.weight, sums + piece.weight, piece.streaming != 0
+        squares, products, totals = scratch(_SUM_BYTES), scratch(_SUM_BYTES), scratch(_SUM_BYTES)
+        means, scales, slopes, shifts = scratch(64), scratch(64), scratch(64), scratch(64)
+        start, view = (x_saved, saved) if backward else (x, read)
 
-        def locate(start: int, view: Any, group: int, row: int, head: int) -> int:
-            if across:
-                group, row = divmod(uint32(head), uint32(rows))
-            return start + int64(group) * view.group + int64(row) * view.row
+        def locate(address: int, operand: Any, head: int) -> int:
+            group, row = divmod(uint32(head), uint32(rows))
+            return address + int64(group) * operand.group + int64(row) * operand.row
 
-        def load_head(address: int, view: Any) -> Any:
-            return load(dense(address, view.channel, channels, size, buffer), form, channels)
+        def load_head(address: int, operand: Any, head: int) -> Any:
+            address = dense(locate(address, operand, head), operand.channel, channels, size, buffer)
+            return load(address, form, channels)
 
-        def rotate(values: Any, row: int) -> Any:
+        def centered(head: int, norm: int) -> Any:
+            values = load_head(start, view, head)
+            return values - load_scalar(means + 4 * norm, float32) if affine else values
+
+        def rotate(values: Any, head: int) -> Any:
             if width:
-                slot = slots + row * slot_stride
+                slot = slots + int64(uint32(head) % uint32(rows)) * slot_stride
                 turned = take(values, partner) * load(slot + sin_offset, FLOAT32, width)
                 turned = fma(take(values, own), load(slot, FLOAT32, width), turned)
                 return take(join(values, turned), merged)
             return values
 
-        def operands(group: int, row: int, head: int, mean: float) -> Any:
-            """x less its mean, the gradient of the norm's output, and the weight."""
-            values = grad = load_head(locate(x, read, group, row, head), read)
-            if backward:
-                grad = rotate(values, row)
-                values = load_head(locate(x_saved, saved, group, row, head), saved)
-            gain = load(weights + head * weight_bytes, FLOAT32, channels)
-            return values - mean if affine else values, grad, gain
+        def add(address: int, norm: int, head: int, terms: Any) -> None:
+            """Start or continue a norm's lane-wise sums."""
+            if across and head:
+                store(address, FLOAT32, terms + load(address, FLOAT32, LANES))
+            else:
+                store(address + 4 * LANES * norm, FLOAT32, terms)
 
-        for group in range(1 if across else groups):
-            for row in range(1 if across else rows):
-                total = squares = products = weighted = constant(_ZEROS)
-                mean = shift = float32(0)
+        def average(address: int) -> Any:
+            return row_sums(load(address, FLOAT32, _SUM_LANES)) * piece.inverse_size
+
+        heads = piece.groups * rows
+        for first in range(0, heads, heads if across else _BLOCK):
+            last = heads if across else min(first + _BLOCK, heads)
+            if affine:
+                for head in range(first, last if piece.layer else 0):
+                    add(totals, head - first, head, dot(load_head(start, view, head), 1.0))
+                store(means, FLOAT32, average(totals) if piece.layer else constant(_NO_NORMS))
+            for head in range(first, last):
+                norm, entry = (0, head * wide_bytes) if across else (head - first, 0)
+                values = centered(head, norm)
+                add(squares, norm, head, dot(values, values))
+                if backward:
+                    grad = rotate(load_head(x, read, head), head)
+                    if stashing:  # Cheaper than rotating it again.
+                        store(stash + norm * wide_bytes, FLOAT32, grad)
+                    weighted = grad * load(weights + entry, FLOAT32, channels)
+                    add(products, norm, head, dot(weighted, values))
+                    if affine:
+                        add(totals, norm, head, dot(weighted, 1.0))
+                    fetch(locate(x, read, head) + read.ahead, head_bytes)
+            inverses = inverse_root(average(squares) + piece.eps)
+            store(scales, FLOAT32, inverses)
+            if backward:
+                store(slopes, FLOAT32, average(products) * inverses * inverses * inverses * -1.0)
                 if affine:
-                    start, view = (x_saved, saved) if backward else (x, read)
-                    for head in range(heads if layer else 0):
-                        total += dot(load_head(locate(start, view, group, row, head), view), 1.0)
-                    mean = lane_sum(total) * share
-                for head in range(heads):
-                    values, grad, gain = operands(group, row, head, mean)
-                    squares += dot(values, values)
-                    if backward:
-                        products += dot(grad * gain, values)
-                        weighted += dot(grad, gain)
-                scale = float32(1) / math.sqrt(lane_sum(squares) * share + eps)
-                slope = -(lane_sum(products) * share * scale * scale * scale)
-                if layer:
-                    shift = lane_sum(weighted) * share * scale
-                for head in range(heads):
-                    target, entry = locate(y, write, group, row, head), head * weight_bytes
-                    fetch(locate(x, read, group, row, head) + read.ahead, head_bytes)
-                    if not streaming:
-                        fetch(target + write.ahead, head_bytes)
-                    if across:
-                        values, grad, gain = operands(group, row, head, mean)
-                    if backward:
-                        fetch(locate(x_saved, saved, group, row, head) + saved.ahead, head_bytes)
-                        scaled, entry = grad * scale, sums + entry
-                        store(entry, FLOAT32, fma(scaled, values, load(entry, FLOAT32, channels)))
-                        result = fma(scaled, gain, values * slope)
-                        if affine:
-                            entry += bias
-                            store(entry, FLOAT32, grad + load(entry, FLOAT32, channels))
-                            result -= shift
-                    elif affine:
-                        added = load(weights + entry + bias, FLOAT32, channels)
-                        result = rotate(fma(values * gain, scale, added), row)
-                    else:  # The scale comes last, so that little waits for the square root.
-                        result = rotate(values * gain, row) * scale
-                    put(target, form, result, streaming)
+                    store(shifts, FLOAT32, average(totals) * inverses * piece.layer)
+            for head in range(first, last):
+                norm, entry = (0, head * wide_bytes) if across else (head - first, 0)
+                target, scale = locate(y, write, head), load_scalar(scales + 4 * norm, float32)
+                fetch(locate(start, view, head) + view.ahead, head_bytes)
+                if not streaming:
+                    fetch(target + write.ahead, head_bytes)
+                values, gain = centered(head, norm), load(weights + entry, FLOAT32, channels)
+                if backward:
+                    if stashing:
+                        grad = load(stash + norm * wide_bytes, FLOAT32, channels)
+                    else:
+                        grad = rotate(load_head(x, read, head), head)
+                    scaled, total = grad * scale, sums + entry
+                    store(total, FLOAT32, fma(scaled, values, load(total, FLOAT32, channels)))
+                    result = fma(scaled, gain, values * load_scalar(slopes + 4 * norm, float32))
+                    if affine:
+                        store(total + bias, FLOAT32, grad + load(total + bias, FLOAT32, channels))
+                        result = result - load_scalar(shifts + 4 * norm, float32)
+                elif affine:
+                    added = load(weights + entry + bias, FLOAT32, channels)
+                    result = rotate(fma(values * gain, scale, added), head)
+                else:
+                    result = rotate(values * gain, head) * scale
+                put(target, form, result, streaming)
 
     variant = rotary, channels, across, affine, backward
     return compile_kernel(normalize_rows, variant, MOVE_SIGNATURE)

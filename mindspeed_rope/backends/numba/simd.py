@@ -13,6 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -112,16 +113,27 @@ def every(_: Any, mask: Any) -> Any:
     return static(generate, types.boolean, mask)
 
 
+def math_call(builder: Any, name: str, *args: Any) -> Any:
+    """Call one of LLVM's lane-wise functions."""
+    vector = args[0].type
+    kind = ir.FunctionType(vector, [vector] * len(args))
+    name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, with one rounding where the CPU can. The operators never fuse."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        product, *args = _spread(context, builder, a, (a, b, c), args)
-        product = builder.fmul(product, args[0], flags=["contract"])
-        return builder.fadd(product, args[1], flags=["contract"])
+        return math_call(builder, "fmuladd", *_spread(context, builder, a, (a, b, c), args))
 
     return a(a, b, c), generate
+
+
+@intrinsic
+def inverse_root(_: Any, a: Any) -> Any:
+    return static(lambda b, x: b.fdiv(x.type([1.0] * a.width), math_call(b, "sqrt", x)), a, a)
 
 
 @intrinsic
@@ -133,24 +145,23 @@ def dot(_: Any, a: Any, b: Any) -> Any:
         for start in range(0, a.width, LANES):
             lanes = [min(lane, a.width) for lane in range(start, start + LANES)]  # Pads with 0.
             x, y = (shuffle(builder, factor, lanes, factor.type(None)) for factor in factors)
-            product = builder.fmul(x, y, flags=["contract"])
-            total = builder.fadd(product, total, flags=["contract"]) if start else product
+            total = math_call(builder, "fmuladd", x, y, total) if start else builder.fmul(x, y)
         return total
 
     return Vector(a.dtype, LANES)(a, b), generate
 
 
 @intrinsic
-def lane_sum(_: Any, vector: Any) -> Any:
-    """The sum of a power of two of lanes, in a fixed order."""
+def row_sums(_: Any, vector: Any) -> Any:
+    """The sum of each run of `LANES` lanes, in a fixed order."""
+    result = Vector(vector.dtype, vector.width // LANES)
 
     def generate(builder: Any, value: Any) -> Any:
-        while half := value.type.count // 2:
-            halves = (shuffle(builder, value, range(at, at + half)) for at in (0, half))
-            value = builder.fadd(*halves)
-        return builder.extract_element(value, I32(0))
+        while (count := value.type.count) > result.width:
+            value = builder.fadd(*(shuffle(builder, value, range(at, count, 2)) for at in (0, 1)))
+        return value
 
-    return static(generate, vector.dtype, vector)
+    return static(generate, result, vector)
 
 
 def _spread(context: Any, builder: Any, vector: Vector, kinds: Any, values: Any) -> list[Any]:
@@ -187,9 +198,7 @@ def _equal(builder: Any, a: Any, b: Any) -> Any:
 
 
 _define(operator.add, ir.IRBuilder.fadd)
-_define(operator.iadd, ir.IRBuilder.fadd)
 _define(operator.sub, ir.IRBuilder.fsub)
-_define(operator.isub, ir.IRBuilder.fsub)
 _define(operator.mul, ir.IRBuilder.fmul)
 _define(operator.and_, ir.IRBuilder.and_)
 _define(operator.eq, _equal, types.boolean)
