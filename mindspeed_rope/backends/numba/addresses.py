@@ -74,6 +74,16 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
 
 
 @intrinsic
+def quotient(_: Any, a: Any, b: Any) -> Any:
+    """`a // b` of positive 32-bit numbers, without Python's tests for zero and for signs."""
+
+    def generate(builder: Any, *values: Any) -> Any:
+        return builder.zext(builder.udiv(*(builder.trunc(value, I32) for value in values)), I64)
+
+    return static(generate, types.int64, types.int64, types.int64)
+
+
+@intrinsic
 def count_up(_: Any, address: Any) -> Any:
     """Add one to an int64 atomically, and return its old value. It orders memory as a lock does."""
 

@@ -86,9 +86,9 @@ class Binding:
                 sizes[axis] *= sizes[axes.pop()]  # Two axes that can be walked as one.
             axes.append(axis)
         write = _strides(call.moves[0].write)
-        heads_outside = 0 < write[axes[-1]] < write[_HEADS] and not any(map(spans_heads, pieces))
-        self.along_tokens = self.lone or heads_outside or not call.head_axis
-        self.axes = axes[-3:] if self.along_tokens else [*axes[-2:], _UNIT]
+        tokens_inside = self.lone or not call.head_axis or 0 < write[axes[-1]] < write[_HEADS]
+        self.along_tokens = tokens_inside and not any(piece.norm for piece in pieces)
+        self.axes = axes[-3:] if self.along_tokens or axes[-3] != _UNIT else [*axes[-2:], _UNIT]
         self.shape = [sizes[axis] for axis in self.axes]
 
     def _address(self, tensor: int, written: bool = False) -> int:
@@ -129,6 +129,8 @@ class Binding:
         for axis in varying[-1:]:
             # A run of table rows, so that heads outside that axis (BNSD) still read long stretches.
             tile[axis], slot_strides[axis] = min(shape[axis], SLOT_BYTES // slot), slot
+        if not self.along_tokens:
+            tile[2] = 1
         counts = [-(-size // extent) for size, extent in zip(shape, tile, strict=True)]
         # With few table rows, as in decoding, the threads divide a broadcast axis too.
         for axis in varying if self.summing else range(3):

@@ -10,7 +10,17 @@ from numba import float32, int64
 from .addresses import as_record, load_scalar, prefetch, scratch, store_scalar
 from .formats import SPLIT, item_size, load, put, rounded, store
 from .launcher import Kernel, compile_kernel, helper
-from .rope_job import JOB, MOVE_SIGNATURE, PIECE, PREPARE_SIGNATURE, ROW_BYTES, dense, fetch, gather, strides
+from .rope_job import (
+    JOB,
+    MOVE_SIGNATURE,
+    PIECE,
+    PREPARE_SIGNATURE,
+    ROW_BYTES,
+    dense,
+    fetch,
+    gather,
+    strides,
+)
 from .rope_tables import RotarySlice
 from .simd import constant, fma, take
 
@@ -33,9 +43,15 @@ def _copy_channels(target: int, source: int, count: int, size: int, how: Any) ->
 
 @functools.cache
 def copy_kernel() -> Kernel:
-    def copy_rows(at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int) -> None:
+    def copy_rows(
+        at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int
+    ) -> None:
         piece = as_record(at, PIECE)
-        read, write, _streaming = how = strides(piece.source), strides(piece.target), piece.streaming != 0
+        read, write, _streaming = how = (
+            strides(piece.source),
+            strides(piece.target),
+            piece.streaming != 0,
+        )
         count, size = piece.lead, piece.target.item_size
         for group in range(piece.groups):
             source, target = x + group * read.group, y + group * write.group
@@ -49,13 +65,28 @@ def copy_kernel() -> Kernel:
 def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
     """Serves both passes, whose difference lies in the slots."""
     form, width, size = rotary.form, rotary.width, item_size(rotary.form)
-    (own, partner), rotary_bytes, sin_offset = rotary.operands(rotary.gathered), width * size, 4 * width
+    (own, partner), rotary_bytes, sin_offset = (
+        rotary.operands(rotary.gathered),
+        width * size,
+        4 * width,
+    )
     scalar_form = "bfloat16" if form == SPLIT else form
 
-    def rotate_rows(at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int) -> None:
+    def rotate_rows(
+        at: int, x: int, y: int, saved: int, slots: int, tokens: int, weights: int, sums: int
+    ) -> None:
         piece, buffer = as_record(at, PIECE), scratch(rotary_bytes)
-        read, write, streaming = how = strides(piece.source), strides(piece.target), piece.streaming != 0
-        rows, slot_stride, lead, rest = piece.rows or tokens, piece.slot_stride, piece.lead, piece.rest
+        read, write, streaming = how = (
+            strides(piece.source),
+            strides(piece.target),
+            piece.streaming != 0,
+        )
+        rows, slot_stride, lead, rest = (
+            piece.rows or tokens,
+            piece.slot_stride,
+            piece.lead,
+            piece.rest,
+        )
         whole = (read.channel == size) & (lead + rest == 0) & (piece.summed == 1)
         zero = 0.0 if piece.backward else -0.0  # Adding +0 clears the sign of a zero.
 
@@ -83,7 +114,9 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
                 source, target = source + lead * read.channel, target + lead * size
                 values = load(dense(source, read.channel, width, size, buffer), form, width)
                 for head in range(1, piece.summed):
-                    other = dense(source + head * piece.summed_stride, read.channel, width, size, buffer)
+                    other = dense(
+                        source + head * piece.summed_stride, read.channel, width, size, buffer
+                    )
                     values = values + load(other, form, width)
                 rotate(target, source, values, slots + row * slot_stride)
                 source, target = source + width * read.channel, target + rotary_bytes

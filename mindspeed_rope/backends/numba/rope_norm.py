@@ -10,9 +10,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from numba import float32, int64, uint32
+from numba import float32, int64
 
-from .addresses import as_record, load_scalar, scratch
+from .addresses import as_record, load_scalar, quotient, scratch
 from .formats import SPLIT, SPLIT_TIES_AWAY, item_size, load, put, store
 from .launcher import Kernel, compile_kernel
 from .rope_job import CLEAR, FINISH, JOB, MOVE_SIGNATURE, PIECE, dense, fetch, parameter_of, strides
@@ -20,7 +20,7 @@ from .rope_tables import RotarySlice, inverse, lane_order, plain_nan
 from .simd import LANES, constant, dot, fma, inverse_root, join, row_sums, take
 
 PARAMETER_FORMS = FLOAT32, FLOAT16, BFLOAT16 = "float32", "float16", "bfloat16"
-_BLOCK = 8
+_BLOCK = 16
 """Norms whose statistics are finished as one vector. One at a time, their latency would dominate."""
 _SUM_LANES, _SUM_BYTES = _BLOCK * LANES, 4 * _BLOCK * LANES
 _ZEROS, _NO_NORMS = (0,) * LANES, (0,) * _BLOCK
@@ -40,39 +40,46 @@ def norm_kernel(
     )
     merged = tuple(channels + slice_lane[c] if c < width else lane[c] for c in order)
     sin_offset, head_bytes, wide_bytes = 4 * width, channels * size, 4 * channels
-    stashing = backward and not across
-    stash_bytes = _BLOCK * wide_bytes if stashing else 1
+    # With one norm for each head, the backward pass keeps its rotated gradients for its second
+    # loop, and the forward pass folds the weight into the tables once for all heads.
+    stashing, folding = backward and not across, not (backward or across or affine)
+    stash_bytes, weight_stride = _BLOCK * wide_bytes if stashing else 1, wide_bytes * across
 
-    def normalize_rows(
-        at: int, x: int, y: int, x_saved: int, slots: int, tokens: int, weights: int, sums: int
+    def normalize_heads(
+        at: int, x: int, y: int, x_saved: int, slot: int, tokens: int, weights: int, sums: int
     ) -> None:
         piece, buffer, stash = as_record(at, PIECE), scratch(head_bytes), scratch(stash_bytes)
         read, write, saved = strides(piece.source), strides(piece.target), strides(piece.saved)
-        rows, slot_stride, bias = piece.rows or tokens, piece.slot_stride, piece.bias
-        weights, sums, streaming = weights + piece.weight, sums + piece.weight, piece.streaming != 0
+        start, view = (x_saved, saved) if backward else (x, read)
+        weights, sums, bias = weights + piece.weight, sums + piece.weight, piece.bias
+        heads, rows, streaming = piece.groups * piece.rows, piece.rows, piece.streaming != 0
+        count = piece.lead + width + piece.rest  # With a constant, LLVM unrolls `dense` and spills.
         squares, products, totals = scratch(_SUM_BYTES), scratch(_SUM_BYTES), scratch(_SUM_BYTES)
         means, scales, slopes, shifts = scratch(64), scratch(64), scratch(64), scratch(64)
-        start, view = (x_saved, saved) if backward else (x, read)
 
         def locate(address: int, operand: Any, head: int) -> int:
-            group, row = divmod(uint32(head), uint32(rows))
-            return address + int64(group) * operand.group + int64(row) * operand.row
+            group = quotient(head, rows)
+            return address + group * operand.group + (head - group * rows) * operand.row
 
         def load_head(address: int, operand: Any, head: int) -> Any:
-            address = dense(locate(address, operand, head), operand.channel, channels, size, buffer)
+            address = dense(locate(address, operand, head), operand.channel, count, size, buffer)
             return load(address, form, channels)
 
         def centered(head: int, norm: int) -> Any:
             values = load_head(start, view, head)
             return values - load_scalar(means + 4 * norm, float32) if affine else values
 
-        def rotate(values: Any, head: int) -> Any:
-            if width:
-                slot = slots + int64(uint32(head) % uint32(rows)) * slot_stride
-                turned = take(values, partner) * load(slot + sin_offset, FLOAT32, width)
-                turned = fma(take(values, own), load(slot, FLOAT32, width), turned)
-                return take(join(values, turned), merged)
-            return values
+        def load_tables(gain: Any) -> Any:
+            if not width:
+                return gain, gain
+            cos, sin = load(slot, FLOAT32, width), load(slot + sin_offset, FLOAT32, width)
+            return (cos * take(gain, own), sin * take(gain, partner)) if folding else (cos, sin)
+
+        def rotate(values: Any, tables: Any, others: Any) -> Any:
+            if not width:
+                return others
+            turned = fma(take(values, own), tables[0], take(values, partner) * tables[1])
+            return take(join(others, turned), merged)
 
         def add(address: int, norm: int, head: int, terms: Any) -> None:
             """Start or continue a norm's lane-wise sums."""
@@ -84,59 +91,76 @@ def norm_kernel(
         def average(address: int) -> Any:
             return row_sums(load(address, FLOAT32, _SUM_LANES)) * piece.inverse_size
 
-        heads = piece.groups * rows
         for first in range(0, heads, heads if across else _BLOCK):
             last = heads if across else min(first + _BLOCK, heads)
             if affine:
                 for head in range(first, last if piece.layer else 0):
                     add(totals, head - first, head, dot(load_head(start, view, head), 1.0))
                 store(means, FLOAT32, average(totals) if piece.layer else constant(_NO_NORMS))
+            gain = load(weights, FLOAT32, channels)
+            tables = load_tables(gain)
             for head in range(first, last):
-                norm, entry = (0, head * wide_bytes) if across else (head - first, 0)
+                norm = 0 if across else head - first
                 values = centered(head, norm)
                 add(squares, norm, head, dot(values, values))
                 if backward:
-                    grad = rotate(load_head(x, read, head), head)
-                    if stashing:  # Cheaper than rotating it again.
-                        store(stash + norm * wide_bytes, FLOAT32, grad)
-                    weighted = grad * load(weights + entry, FLOAT32, channels)
-                    add(products, norm, head, dot(weighted, values))
-                    if affine:
-                        add(totals, norm, head, dot(weighted, 1.0))
                     fetch(locate(x, read, head) + read.ahead, head_bytes)
+                    grad = load_head(x, read, head)
+                    grad = rotate(grad, tables, grad)
+                    if stashing:
+                        store(stash + norm * wide_bytes, FLOAT32, grad)
+                    grad = grad * load(weights + head * weight_stride, FLOAT32, channels)
+                    add(products, norm, head, dot(grad, values))
+                    if affine:
+                        add(totals, norm, head, dot(grad, 1.0))
             inverses = inverse_root(average(squares) + piece.eps)
             store(scales, FLOAT32, inverses)
             if backward:
                 store(slopes, FLOAT32, average(products) * inverses * inverses * inverses * -1.0)
                 if affine:
                     store(shifts, FLOAT32, average(totals) * inverses * piece.layer)
+                gain, total = load(weights, FLOAT32, channels), load(sums, FLOAT32, channels)
             for head in range(first, last):
-                norm, entry = (0, head * wide_bytes) if across else (head - first, 0)
+                norm, entry = 0 if across else head - first, head * weight_stride
                 target, scale = locate(y, write, head), load_scalar(scales + 4 * norm, float32)
                 fetch(locate(start, view, head) + view.ahead, head_bytes)
                 if not streaming:
                     fetch(target + write.ahead, head_bytes)
-                values, gain = centered(head, norm), load(weights + entry, FLOAT32, channels)
-                if backward:
-                    if stashing:
-                        grad = load(stash + norm * wide_bytes, FLOAT32, channels)
-                    else:
-                        grad = rotate(load_head(x, read, head), head)
-                    scaled, total = grad * scale, sums + entry
-                    store(total, FLOAT32, fma(scaled, values, load(total, FLOAT32, channels)))
-                    result = fma(scaled, gain, values * load_scalar(slopes + 4 * norm, float32))
+                values = centered(head, norm)
+                if across:
+                    gain = load(weights + entry, FLOAT32, channels)
+                if folding:
+                    result = rotate(values, tables, values * gain) * scale
+                elif not backward:
+                    result = values * scale * gain
                     if affine:
-                        store(total + bias, FLOAT32, grad + load(total + bias, FLOAT32, channels))
-                        result = result - load_scalar(shifts + 4 * norm, float32)
-                elif affine:
-                    added = load(weights + entry + bias, FLOAT32, channels)
-                    result = rotate(fma(values * gain, scale, added), head)
+                        result = result + load(weights + entry + bias, FLOAT32, channels)
+                    result = rotate(result, tables, result)
                 else:
-                    result = rotate(values * gain, head) * scale
+                    if across:
+                        grad, total = (
+                            load_head(x, read, head),
+                            load(sums + entry, FLOAT32, channels),
+                        )
+                        grad = rotate(grad, tables, grad)
+                    else:
+                        grad = load(stash + norm * wide_bytes, FLOAT32, channels)
+                    total = fma(grad * scale, values, total)
+                    if across:
+                        store(sums + entry, FLOAT32, total)
+                    result = fma(
+                        grad * scale, gain, values * load_scalar(slopes + 4 * norm, float32)
+                    )
+                    if affine:
+                        entry += sums + bias
+                        store(entry, FLOAT32, grad + load(entry, FLOAT32, channels))
+                        result = result - load_scalar(shifts + 4 * norm, float32)
                 put(target, form, result, streaming)
+            if stashing:
+                store(sums, FLOAT32, total)
 
     variant = rotary, channels, across, affine, backward
-    return compile_kernel(normalize_rows, variant, MOVE_SIGNATURE)
+    return compile_kernel(normalize_heads, variant, MOVE_SIGNATURE)
 
 
 @functools.cache
