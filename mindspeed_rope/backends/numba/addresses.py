@@ -84,6 +84,17 @@ def quotient(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def out_of_line(_: Any) -> Any:
+    """Mark the calling function as rarely used, so that it takes no registers from its callers."""
+
+    def generate(builder: Any) -> None:
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.add("cold")
+
+    return static(generate, types.none)
+
+
+@intrinsic
 def count_up(_: Any, address: Any) -> Any:
     """Add one to an int64 atomically, and return its old value. It orders memory as a lock does."""
 

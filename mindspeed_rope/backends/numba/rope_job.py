@@ -12,9 +12,9 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import int32, int64
+from numba import int32, int64, njit
 
-from .addresses import as_record, call, copy, count_up, load_scalar, prefetch, scratch
+from .addresses import as_record, call, copy, count_up, load_scalar, out_of_line, prefetch, scratch
 from .launcher import JOB_HEADER, Kernel, compile_kernel, helper
 
 MAX_ROTARY_DIM = 512
@@ -121,9 +121,10 @@ def fetch(address: int, length: int) -> None:
         prefetch(address + line)
 
 
-@helper
+@njit(forceinline=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def gather(target: int, source: int, stride: int, count: int, item_size: int) -> None:
     """Copy `count` values, which lie `stride` apart, next to each other."""
+    out_of_line()
     while count > 0:
         if item_size == 2:
             copy(target, source, 2)
@@ -137,7 +138,7 @@ def dense(source: int, stride: int, count: int, item_size: int, buffer: int) -> 
     """The address of these values as adjacent ones: `source`, or their copy in `buffer`."""
     if stride == item_size:
         return source
-    gather(buffer, source, stride, count, item_size)
+    gather(buffer, source, stride, int64(count), int64(item_size))
     return buffer
 
 

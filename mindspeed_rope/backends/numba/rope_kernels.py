@@ -38,7 +38,8 @@ def _copy_channels(target: int, source: int, count: int, size: int, how: Any) ->
     if done + 32 <= length:
         put(target + done, "float32", load(source + done, "float32", 8), streaming)
         done += 32
-    gather(target + done, source + done, read.channel, count - (done >> (size >> 1)), size)
+    if done < count * size:
+        gather(target + done, source + done, read.channel, count - done // size, int64(size))
 
 
 @functools.cache

@@ -17,13 +17,13 @@ from .formats import SPLIT, SPLIT_TIES_AWAY, item_size, load, put, store
 from .launcher import Kernel, compile_kernel
 from .rope_job import CLEAR, FINISH, JOB, MOVE_SIGNATURE, PIECE, dense, fetch, parameter_of, strides
 from .rope_tables import RotarySlice, inverse, lane_order, plain_nan
-from .simd import LANES, constant, dot, fma, inverse_root, join, row_sums, take
+from .simd import LANES, constant, dot, fma, inverse_root, join, row_sums, take, where
 
 PARAMETER_FORMS = FLOAT32, FLOAT16, BFLOAT16 = "float32", "float16", "bfloat16"
 _BLOCK = 16
-"""Norms whose statistics are finished as one vector. One at a time, their latency would dominate."""
+"""Norms whose statistics are finished as one vector. One at a time, latency would dominate."""
 _SUM_LANES, _SUM_BYTES = _BLOCK * LANES, 4 * _BLOCK * LANES
-_ZEROS, _NO_NORMS = (0,) * LANES, (0,) * _BLOCK
+_ZEROS, _NORMS = (0,) * LANES, tuple(range(_BLOCK))
 
 
 @functools.cache
@@ -53,7 +53,6 @@ def norm_kernel(
         start, view = (x_saved, saved) if backward else (x, read)
         weights, sums, bias = weights + piece.weight, sums + piece.weight, piece.bias
         heads, rows, streaming = piece.groups * piece.rows, piece.rows, piece.streaming != 0
-        count = piece.lead + width + piece.rest  # With a constant, LLVM unrolls `dense` and spills.
         squares, products, totals = scratch(_SUM_BYTES), scratch(_SUM_BYTES), scratch(_SUM_BYTES)
         means, scales, slopes, shifts = scratch(64), scratch(64), scratch(64), scratch(64)
 
@@ -62,7 +61,7 @@ def norm_kernel(
             return address + group * operand.group + (head - group * rows) * operand.row
 
         def load_head(address: int, operand: Any, head: int) -> Any:
-            address = dense(locate(address, operand, head), operand.channel, count, size, buffer)
+            address = dense(locate(address, operand, head), operand.channel, channels, size, buffer)
             return load(address, form, channels)
 
         def centered(head: int, norm: int) -> Any:
@@ -88,15 +87,18 @@ def norm_kernel(
             else:
                 store(address + 4 * LANES * norm, FLOAT32, terms)
 
-        def average(address: int) -> Any:
-            return row_sums(load(address, FLOAT32, _SUM_LANES)) * piece.inverse_size
+        def average(address: int, norms: int) -> Any:
+            """Unused lanes are cleared, since stale bits that look subnormal are slow to multiply."""
+            found = row_sums(load(address, FLOAT32, _SUM_LANES))
+            return where(constant(_NORMS) < norms, found, 0.0) * piece.inverse_size
 
         for first in range(0, heads, heads if across else _BLOCK):
             last = heads if across else min(first + _BLOCK, heads)
+            norms = 1 if across else last - first
             if affine:
                 for head in range(first, last if piece.layer else 0):
                     add(totals, head - first, head, dot(load_head(start, view, head), 1.0))
-                store(means, FLOAT32, average(totals) if piece.layer else constant(_NO_NORMS))
+                store(means, FLOAT32, average(totals, norms * piece.layer))
             gain = load(weights, FLOAT32, channels)
             tables = load_tables(gain)
             for head in range(first, last):
@@ -113,12 +115,13 @@ def norm_kernel(
                     add(products, norm, head, dot(grad, values))
                     if affine:
                         add(totals, norm, head, dot(grad, 1.0))
-            inverses = inverse_root(average(squares) + piece.eps)
+            inverses = inverse_root(average(squares, norms) + piece.eps)
             store(scales, FLOAT32, inverses)
             if backward:
-                store(slopes, FLOAT32, average(products) * inverses * inverses * inverses * -1.0)
+                gradient = average(products, norms) * inverses * inverses * inverses
+                store(slopes, FLOAT32, gradient * -1.0)
                 if affine:
-                    store(shifts, FLOAT32, average(totals) * inverses * piece.layer)
+                    store(shifts, FLOAT32, average(totals, norms * piece.layer) * inverses)
                 gain, total = load(weights, FLOAT32, channels), load(sums, FLOAT32, channels)
             for head in range(first, last):
                 norm, entry = 0 if across else head - first, head * weight_stride
