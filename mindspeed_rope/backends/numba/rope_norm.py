@@ -88,7 +88,7 @@ def norm_kernel(
                 store(address + 4 * LANES * norm, FLOAT32, terms)
 
         def average(address: int, norms: int) -> Any:
-            """Unused lanes are cleared, since stale bits that look subnormal are slow to multiply."""
+            """Unused lanes are cleared: stale bits may be subnormal, and so slow to multiply."""
             found = row_sums(load(address, FLOAT32, _SUM_LANES))
             return where(constant(_NORMS) < norms, found, 0.0) * piece.inverse_size
 

@@ -193,7 +193,7 @@ def test_new_sizes_strides_and_options_compile_nothing():
     kernels = compiled_kernels()
     step(11_000, 4, 1e-5, None, 1.0)
     step(7, 3, 0.0, torch.arange(7), 1.5)
-    step(8, 1, 1e-3, (torch.tensor([0, 16], dtype=torch.int32), 2, 1, False, None), 1.0)
+    step(8, 1, 1e-3, (torch.tensor([0, 8, 16], dtype=torch.int32), 2, 1, False, None), 1.0)
     assert compiled_kernels() == kernels
 
 
@@ -257,13 +257,13 @@ def test_memory_stays_flat_over_changing_lengths():
     def run(first, periods):
         for length in range(first, first + periods * period):
             rotated(x[:length], angles[:length])
-        # Both measurements see a full cache of bound calls, and none of CPython's free lists.
-        assert len(plans.bound_calls) == period
+            assert len(plans.bound_calls) <= period
+        # What remains without that cache, and without CPython's free lists, would be a leak.
+        plans.bound_calls.clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0], psutil.Process().memory_info().rss
 
     rotated(x, angles)
-    plans.bound_calls.clear()
     tracemalloc.start()
     try:
         before, after = run(1000, 1), run(1000 + period, 2)
