@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from mindspeed_rope.backends.call import Rotation
-from mindspeed_rope.ops.packing import packed_rows
-from mindspeed_rope.ops.rotation import rotate
 
 import mindspeed_rope
-from mindspeed_rope.ops import regions
+from mindspeed_rope.ops.rope import Packed, Rotation, mla_query, rotate
 from tests import reference
 from tests.reference import assert_rounded
 from tests.targets import counting
+
+from .model_calls import MODELS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")
 
@@ -55,12 +54,49 @@ def test_model_sized_tiles(order, heads, size, width):
     assert_rounded(torch.autograd.grad(y, x, grad)[0], want)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_the_regions_of_real_models(name):
+    MODELS[name].check(259, "cuda")
+
+
+@pytest.mark.parametrize("name", ["Qwen3, packed", "Qwen3-Next", "LayerNorm", "Wan", "DeepSeek-V3"])
+def test_summed_gradients_have_the_same_bits_every_time(name):
+    inputs = MODELS[name].inputs(4099, "cuda")
+    first = MODELS[name].passes(*inputs)[1]
+    for _ in range(10):
+        assert all(map(torch.equal, MODELS[name].passes(*inputs)[1], first))
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Wan", "DeepSeek-V3"])
+def test_both_passes_in_a_graph_follow_new_inputs(name):
+    call, graph, stream = MODELS[name], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    inputs = call.inputs(64, "cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call.passes(*inputs)
+    with torch.cuda.graph(graph, stream=stream):
+        outputs, grads = call.passes(*inputs)
+    inputs[1].detach().normal_()
+    graph.replay()
+    expected = call.passes(*inputs)
+    assert all(map(torch.equal, (*outputs, *grads), (*expected[0], *expected[1])))
+
+
+def test_context_parallel_ranks_among_thousands_of_sequences():
+    offsets = [0, *(torch.randint(4, (2400,)) * 8).cumsum(0).tolist()]
+    x, angles = randn(offsets[-1] // 4, 4, 128), angles_for(24, 1, 128)
+    for rank in range(4):
+        y = fused(x, angles, Packed(torch.tensor(offsets, device="cuda"), 4, rank))
+        rows = reference.packed_rows(offsets, False, 4, rank)
+        assert_rounded(y, reference.rotate_by(x, angles[rows]))
+
+
 def test_packed_input_in_a_graph_follows_new_offsets():
     x, angles = randn(16, 2, 64), angles_for(16, 1, 64)
     offsets = torch.tensor([0, 8, 16, 16], dtype=torch.int32, device="cuda")
 
     def run():
-        return fused(x, angles, packed_rows(offsets, x, 16, per_token=False))
+        return fused(x, angles, Packed(offsets))
 
     run()
     graph = torch.cuda.CUDAGraph()
@@ -99,7 +135,7 @@ def test_a_tensor_on_another_gpu_than_the_current_one():
 def test_reordering_does_not_race():
     q = randn(1024, 1, 128, 192).requires_grad_()
     angles = torch.zeros(1024, 1, 1, 64, device="cuda")
-    query = regions.mla_query(q, (angles,), Rotation(mla_order=True))
+    query = mla_query(q, (angles,), Rotation(mla_order=True))
     assert torch.equal(query, torch.cat((q[..., :128], q[..., 128::2], q[..., 129::2]), -1))
     for _ in range(100):
         assert torch.equal(torch.autograd.grad(query, q, query, retain_graph=True)[0], q)
