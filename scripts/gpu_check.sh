@@ -88,7 +88,7 @@ if command -v compute-sanitizer >/dev/null; then
     # Inside torch's pooled blocks, an access out of bounds would go unseen.
     step sanitizer 20 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
         "${pytest[@]}" -k "triton and cuda" \
-        tests/backends/triton/test_triton_kernels.py tests/ops/rope/test_assembly.py \
+        tests/backends/triton/test_rope_kernels.py tests/ops/rope/test_assembly.py \
         tests/ops/norm/test_norm_values.py &
 else
     report skipped sanitizer "compute-sanitizer is not on the PATH"

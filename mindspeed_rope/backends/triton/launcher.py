@@ -118,7 +118,7 @@ class Launch:
         if not INTERPRETED.value and index != _current_device():
             with torch.cuda.device(index):
                 return self(*inputs)
-        outputs = tuple([torch.empty(s, dtype=dtype, device=device) for s, dtype in self.outputs])
+        outputs = tuple([torch.empty(*s, dtype=dtype, device=device) for s, dtype in self.outputs])
         reads = tuple([0 if tensor is None else tensor.data_ptr() for tensor in inputs])
         writes = tuple(map(Tensor.data_ptr, outputs))
         key = math.gcd(16, *reads, *writes) == 16 or tuple([at % 16 for at in reads + writes])
@@ -172,7 +172,7 @@ def build(variant: Variant, target: Any) -> Any:
     kernel, pointers, numbers, constants, options = variant
     types = [tuple(p[0] if p else "constexpr" for p in group) for group in pointers] + [*numbers]
     values: dict[Any, Any] = {(i,): value for i, value in enumerate(constants, len(types))}
-    hints = {}
+    hints: dict[Any, Any] = {}
     for i, group in enumerate(pointers):
         values |= {(i, j): None for j, pointer in enumerate(group) if not pointer}
         hints |= {(i, j): [["tt.divisibility", p[1]]] for j, p in enumerate(group) if p}

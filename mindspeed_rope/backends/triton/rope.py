@@ -12,8 +12,9 @@ from torch import Tensor
 from ...ops.rope.spec import Call, Move, Piece, Spec, TableGradCall, TableGradSpec, View
 from ...runtime import operation
 from ...runtime.operation import Declined, Output
-from . import rope_kernels, rope_norm
 from .launcher import Launch, check_supported
+from .rope_kernels import move_pieces, sum_table_grads
+from .rope_norm import sum_rows
 from .rope_tiles import Access, Config, configure, held_channels
 
 MAX_HEAD_SIZE = 4096
@@ -36,13 +37,12 @@ class Strides(NamedTuple):
     channel: int
 
 
-class PieceNumbers(NamedTuple):
+class MoveStrides(NamedTuple):
     """Here and in `Rotary`, a 0 stands for strides that the kernel does not read."""
 
     read: Strides | int
     write: Strides | int
     saved: Strides | int
-    eps: float
 
 
 class Rotary(NamedTuple):
@@ -89,10 +89,10 @@ def _bind(call: Call) -> operation.Launch:
     table_axes = axes if call.positions is None else (0, 1, 2)
     width = spec.rotary_dim // (1 + rotation.per_pair)
     tables = [_split(table, table_axes, width) for table in call.tables]
-    cos, sin = (*(strides for _, strides in tables), 0, 0)[:2]
+    table_strides: list[Strides | int] = [*(strides for _, strides in tables), 0, 0]
     rotary = Rotary(
-        cos,
-        sin,
+        table_strides[0],
+        table_strides[1],
         _split(call.positions, axes, 1)[1] if call.positions else 0,
         float(rotation.cos_scale),
         float(rotation.sin_scale),
@@ -110,7 +110,7 @@ def _bind(call: Call) -> operation.Launch:
             outputs[parameter.grad] = Output(shape, torch.float32)
             summed.append(shape)
     move = Launch(
-        rope_kernels.move_pieces,
+        move_pieces,
         spec.device,
         grid.programs,
         outputs,
@@ -126,13 +126,9 @@ def _then_sum(move: Launch, grads: Sequence[Output], shapes: Sequence[Any]) -> o
     """Add one small launch, which sums the rows of all of `move`'s partial gradients."""
     rows, sizes = zip(*shapes, strict=True)
     columns = 8 if max(sizes) <= 1024 else 32  # Few enough to make many programs.
-    programs, constants = (
-        len(grads) * -(-max(sizes) // columns),
-        (sizes, _SUM_BLOCK // columns, columns),
-    )
-    total = Launch(
-        rope_norm.sum_rows, move.device, programs, grads, (rows,), constants, num_warps=8
-    )
+    programs = len(grads) * -(-max(sizes) // columns)
+    blocks = sizes, _SUM_BLOCK // columns, columns
+    total = Launch(sum_rows, move.device, programs, grads, (rows,), blocks, num_warps=8)
 
     def launch(*inputs: Tensor | None) -> tuple[Tensor, ...]:
         outputs = move(*inputs)
@@ -151,7 +147,7 @@ def _bind_table_grads(call: TableGradCall) -> operation.Launch:
     grid = _grid(rope, spec, (rope.moves[0]._replace(write=sums),), (), table_grads=True)
     shape = grid.config.tasks[0].end, *rope.tokens, width
     launch = Launch(
-        rope_kernels.sum_table_grads,
+        sum_table_grads,
         spec.device,
         grid.programs,
         [Output(shape, torch.float32)] * len(call.outputs),
@@ -168,7 +164,7 @@ class _Grid(NamedTuple):
     runs: int
     programs: int
     sizes: Sizes
-    pieces: tuple[PieceNumbers, ...]
+    pieces: tuple[MoveStrides, ...]
 
 
 def _grid(
@@ -184,7 +180,7 @@ def _grid(
         split = [_split(view, axes, piece.channels, piece) if view else (None, 0) for view in views]
         access, strides = zip(*split, strict=True)
         accesses.append(access)
-        numbers.append(PieceNumbers._make((*strides, float(piece.norm.eps if piece.norm else 0))))
+        numbers.append(MoveStrides(*strides))
     config, warps = configure(spec, tuple(accesses), tables, table_grads, bool(torch.version.hip))
     sizes = Sizes(*(call.tokens[axis] for axis in axes))
     runs = -(-sizes.tokens // config.run_tokens) * sizes.outer * sizes.inner
@@ -212,7 +208,6 @@ def _split(
     strides = *(view.tokens[axis] for axis in axes), group, head
     # With `channels` in it, the unit stays the same when an axis shrinks to one entry.
     unit = math.gcd(8, channels, *strides) if view.channel == 1 else 1
-    access = Access(
-        view.tensor, view.offset // (view.channel or 1), unit, view.channel == 1, group_size
-    )
+    start = view.offset // (view.channel or 1)
+    access = Access(view.tensor, start, unit, view.channel == 1, group_size)
     return access, Strides._make([stride // unit for stride in strides] + [view.channel])

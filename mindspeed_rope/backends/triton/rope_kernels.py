@@ -91,7 +91,7 @@ def _move(program: tl.tuple, TASK: constexpr, CFG: constexpr) -> None:
         parts = loaded[step]
         if TILE.piece.norm is not None:
             live = at.live & (head + step < TILE.heads)
-            parts = normalize(parts, weight, bias, live, program.piece.eps, TILE)
+            parts = normalize(parts, weight, bias, live, TILE)
         if TILE.pairs:
             parts = _rotate(parts, factors, TILE, CFG)
         _write(program, at, head + step, parts, TASK, CFG)
@@ -121,7 +121,7 @@ def _norm_backward(program: tl.tuple, TASK: constexpr, CFG: constexpr) -> None:
                 factors = _factors(program, at, TASK, CFG)
             grad = _rotate(grad, factors, TILE, CFG)
         live = at.live & (head < TILE.heads)
-        dx, terms = normalize_backward(grad, x, weight, live, program.piece.eps, TILE)
+        dx, terms = normalize_backward(grad, x, weight, live, TILE)
         dweight, dbias = add(dweight, terms), add(dbias, grad)
         _write(program, at, head, dx, TASK, CFG)
     row = program.run * (TASK.end - TASK.first) + program.slot

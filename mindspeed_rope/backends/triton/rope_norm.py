@@ -47,12 +47,12 @@ def _centered(parts: tl.tuple, live: tensor, TILE: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _standardize(x: tl.tuple, live: tensor, eps: tensor, TILE: constexpr) -> tl.tuple:
+def _standardize(x: tl.tuple, live: tensor, TILE: constexpr) -> tl.tuple:
     """x in fp32 with a mean square of 1, and the factor that made it so."""
     x = [widen(part) for part in x]
     if TILE.piece.norm.kind == "layer":
         x = _centered(x, live, TILE)
-    inverse = tl.where(live, tl.rsqrt(_mean(multiply(x, x), TILE) + eps), 0.0)
+    inverse = tl.where(live, tl.rsqrt(_mean(multiply(x, x), TILE) + TILE.piece.norm.eps), 0.0)
     return [part * inverse for part in x], inverse
 
 
@@ -87,18 +87,18 @@ def _scaled(parts: tl.tuple, weight: tl.tuple, TILE: constexpr) -> tl.tuple:
 
 @triton.jit
 def normalize(
-    x: tl.tuple, weight: tl.tuple, bias: tl.tuple, live: tensor, eps: tensor, TILE: constexpr
+    x: tl.tuple, weight: tl.tuple, bias: tl.tuple, live: tensor, TILE: constexpr
 ) -> tl.tuple:
-    y = _scaled(_standardize(x, live, eps, TILE)[0], weight, TILE)
+    y = _scaled(_standardize(x, live, TILE)[0], weight, TILE)
     return y if TILE.piece.bias is None else add(y, bias)
 
 
 @triton.jit
 def normalize_backward(
-    grad: tl.tuple, x: tl.tuple, weight: tl.tuple, live: tensor, eps: tensor, TILE: constexpr
+    grad: tl.tuple, x: tl.tuple, weight: tl.tuple, live: tensor, TILE: constexpr
 ) -> tl.tuple:
     """The gradient of x, and the terms of the weight's."""
-    unit, inverse = _standardize(x, live, eps, TILE)
+    unit, inverse = _standardize(x, live, TILE)
     grad = [widen(part) for part in grad]
     dx = _scaled(grad, weight, TILE)
     along = _mean(multiply(dx, unit), TILE)

@@ -32,13 +32,13 @@ class Access:
     """The compile-time part of a `View`."""
 
     tensor: int
-    start: int = 0
+    start: int
     """The first channel."""
-    unit: int = 1
+    unit: int
     """All strides but the channels' are passed as multiples of this many elements."""
-    dense: bool = True
+    dense: bool
     """Channels are adjacent."""
-    group_size: int = 0
+    group_size: int
     """Heads in a group, or 0 if one stride leads from each head to the next."""
 
 
