@@ -140,7 +140,7 @@ class Launch:
         try:
             self.kernel[self.programs,](inputs, outputs, *self._scalars, **options)
         except Exception as error:
-            raise BuildFailed(f"{type(error).__name__}: {error}") from error
+            raise _failure(error) from error
 
     def variant(self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Variant:
         def pointer(tensor: Tensor | None) -> tuple[str, int] | None:
@@ -151,6 +151,13 @@ class Launch:
         pointers = tuple(map(pointer, inputs)), tuple(map(pointer, outputs))
         options = tuple(self.options.items())
         return Variant(self.kernel, pointers, _types(self.numbers), self.constants, options)
+
+
+def _failure(error: BaseException) -> BuildFailed:
+    """Triton wraps an error once for each device function on the way to it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return BuildFailed(f"{type(error).__name__}: {error}")
 
 
 def _types(number: Any) -> Any:
@@ -200,7 +207,7 @@ def _load(device: int, variant: Variant) -> _Entry | None:
         code = build(variant, triton.runtime.driver.active.get_current_target())
         return _find_entry(code, 2 + len(variant.numbers) + len(variant.constants))
     except triton.TritonError as error:
-        raise BuildFailed(f"{type(error).__name__}: {error}") from error
+        raise _failure(error) from error
     except Exception:
         logging.getLogger("mindspeed_rope").info("using Triton's public launch path", exc_info=True)
         return None

@@ -192,7 +192,9 @@ def _without(library, private_name):
             return _without_torchs(library, name)
         with watching(library, numbers=False) as seen:
             _rotate()
-            _region()
+            # The public path of 3.6 loses a 1 in a nested tuple, and such a call is declined.
+            if not triton.__version__.startswith("3.6."):
+                _region()
     return seen.sent, seen.received
 
 

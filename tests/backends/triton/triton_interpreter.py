@@ -26,6 +26,12 @@ def _call(function, *args, **kwargs):
     return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
 
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    # Triton 3.6's own conversion of a loop's bound fails from NumPy 2.4 on.
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 def _run(function, *args, **kwargs):
     # A launch redirects `tl`, but not the `core` that library functions such as tl.sum call.
     core = interpreter._patch_lang(tl.sum.fn)
@@ -33,6 +39,7 @@ def _run(function, *args, **kwargs):
         with (
             mock.patch.object(JITFunction, "__call__", _call),
             mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
+            mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
             np.errstate(all="ignore"),
         ):
             _interpreted(function.fn).run(*args, **kwargs)
