@@ -40,6 +40,7 @@ _FUNCTIONS = {
     "cuCtxGetCurrent": "(long *context) { *context = 1; return 0; }",
     "cuDeviceGetAttribute": "(int *value) { *value = 49152; return 0; }",
     "cuFuncGetAttribute": "(int *value) { *value = 1024; return 0; }",
+    "cuPointerGetAttribute": "(long *value, int name, long at) { *value = at; return 0; }",
     "cuModuleLoadData": "(long *module) { *module = 1; return 0; }",
     "cuModuleGetFunction": "(long *function) { static long last; *function = ++last; return 0; }",
     "cuLaunchKernelEx": "(void *a, void *b, void *c) { if (seen) seen(a, b, c); return 0; }",
