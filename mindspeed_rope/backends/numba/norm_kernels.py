@@ -115,6 +115,12 @@ def _statistics(job: Any, x: int, row: Row, fmt: int) -> Any:
     return pivot, np.float32(rstd), np.float32(-mean * rstd)
 
 
+@helper
+def _ahead(job: Any, result: Any, row: Row) -> int:
+    """The row to prefetch while `result` is written: the branch's next, or else its own."""
+    return next_row(job.branch if job.branch.address or result.streaming else result, row)
+
+
 @functools.cache
 def forward_kernel(fmt: int) -> Kernel:
     """A unit is a token."""
@@ -148,7 +154,7 @@ def forward_kernel(fmt: int) -> Kernel:
                 scale, scale_fmt = modulation(job.scale, row)
                 shift, shift_fmt = modulation(job.shift, row)
                 y, streaming = target(job.y, row), job.y.streaming
-                next_branch = next_row(job.branch, row)
+                ahead = _ahead(job, job.y, row)
                 if per_token:
                     for c in range(0, hidden, WIDTH):
                         v = fma(read(x, c, fmt, split) - pivot, rstd, offset)
@@ -159,7 +165,7 @@ def forward_kernel(fmt: int) -> Kernel:
                         write(y, c, fmt, split, v, streaming)
                 else:
                     for c in range(0, hidden, WIDTH):
-                        fetch(next_branch, c, size)
+                        fetch(ahead, c, size)
                         v = fma(read(x, c, fmt, split) - pivot, rstd, offset)
                         v = fma(v, read_wide(scale, c), read_wide(shift, c))
                         write(y, c, fmt, split, v, streaming)
@@ -219,10 +225,10 @@ def _norm_backward(job: Any, row: Row, fmt: int, gains: int, wide_dx: int) -> No
     slope = np.float32(-lane_sum(moments) / hidden * rstd)
     level = np.float32(-lane_sum(sums) / hidden * rstd if job.centers else 0.0)
     dx, grad_residual = target(job.dx, row), source(job.grad_residual, row)
-    next_branch, gated = next_row(job.branch, row), job.gate.address != 0
+    ahead, gated = _ahead(job, job.dx, row), job.gate.address != 0
     streaming = job.dx.streaming
     for c in range(0, hidden, WIDTH):
-        fetch(next_branch, c, size)
+        fetch(ahead, c, size)
         x_hat = fma(read(x, c, fmt, split) - pivot, rstd, offset)
         v = fma(read(grad, c, fmt, split) * read_wide(gains, c), rstd, fma(x_hat, slope, level))
         if grad_residual:
