@@ -16,7 +16,7 @@ _ROUTINE_LINES = (
     # The flags.
     r"using world size: |setting global batch size |Number of virtual stages ",
     r"accumulate and all-reduce gradients in |using torch\.\w+ for parameters",
-    r"-+ (end of )?arguments -+$|(?<=^  )([a-z_]\w* \.+|\w{48,} ) ",
+    r"-+ (end of )?arguments -+$",
     # Start-up.
     r"> (initializ(ing|ed)|setting random|compiling|building|finished|padded|number of param)",
     r">>> done with |Finished training-kernel |time to initialize |done with setup |training \.{3}",
@@ -30,9 +30,10 @@ _ROUTINE_LINES = (
     r"(Storing|Loading) distributed optimizer |sharded_state_dict metadata ",
     r"Broadcasting \w+ from rank |Evaluating (on|iter) \d",
 )
-# A line that begins like one of them may still end in trouble.
+# A line that begins like one of them may still end in trouble. A flag's value may be any word.
 _TROUBLE = r".*\b(?i:fail(s|ed|ure)?|error|cannot|out of memory)\b"
-_ROUTINE_LINE = re.compile(rf"(?!{_TROUBLE})\s*({'|'.join(_ROUTINE_LINES)})")
+_FLAG_LINE = r"  ([a-z_]\w* \.+|\w{48,} ) "
+_ROUTINE_LINE = re.compile(rf"{_FLAG_LINE}|(?!{_TROUBLE})\s*({'|'.join(_ROUTINE_LINES)})")
 
 _ROUTINE_WARNING = re.compile(
     r"(Transformer Engine|Apex|absl\.logging).* not installed"
