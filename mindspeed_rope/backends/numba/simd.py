@@ -152,6 +152,19 @@ def dot(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    """The sum of a power of two of lanes, in a fixed order."""
+
+    def generate(builder: Any, value: Any) -> Any:
+        while half := value.type.count // 2:
+            halves = (shuffle(builder, value, range(at, at + half)) for at in (0, half))
+            value = builder.fadd(*halves)
+        return builder.extract_element(value, I32(0))
+
+    return static(generate, vector.dtype, vector)
+
+
+@intrinsic
 def row_sums(_: Any, vector: Any) -> Any:
     """The sum of each run of `LANES` lanes, in a fixed order."""
     result = Vector(vector.dtype, vector.width // LANES)
