@@ -32,7 +32,9 @@ def is_large(x: Any) -> bool:
 def make_forward(cls: Any, fused: Callable[..., Any], large_only: bool) -> Callable[..., Any]:
     """`fused`, for as long as it is wanted. Compilers and tracers get the class's own code.
 
-    With `large_only`, so does a call without a large tensor, in which nothing would be fused.
+    With `large_only`, so does a call without a large tensor, in which nothing would be fused. So
+    does one token a sequence on a CPU: the weights then flush the caches between launches, and a
+    launch from cold caches costs more than torch's operators, whose shared code stays warm.
     """
     original = cls.forward
 
@@ -49,6 +51,10 @@ def make_forward(cls: Any, fused: Callable[..., Any], large_only: bool) -> Calla
                 if type(x) is Tensor and is_large(x):
                     break
             else:
+                return current(self, *args, **kwargs)
+        else:
+            x = args[0] if args else kwargs.get("hidden_states")
+            if type(x) is Tensor and x.is_cpu and 1 in x.shape[1:-1] and not is_large(x):
                 return current(self, *args, **kwargs)
         if current is not original or _SWITCH not in self.__dict__ or jit_tracing():
             return current(self, *args, **kwargs)

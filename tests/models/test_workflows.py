@@ -275,6 +275,15 @@ def test_a_modulation_for_each_token(name, fields, inputs):
     assert patch_and_compare(model, usual | inputs)[1]["modulation"] >= 3
 
 
+def test_decoding_on_a_cpu_stays_with_torch(monkeypatch):
+    monkeypatch.setattr(instance, "MIN_ELEMENTS", {"cpu": 1 << 16})
+    model, inputs = tiny()
+    patch_model(model)
+    with launches() as counts:
+        model.generate(inputs["input_ids"], max_new_tokens=3, min_new_tokens=3)
+    assert counts == {"RoPE": 2, "QK norm": 2, "norm": 5}
+
+
 def test_small_norms_of_torch_and_residuals_stay_with_torch(monkeypatch):
     monkeypatch.setattr(instance, "MIN_ELEMENTS", {"cpu": 1 << 16})
     assert patch_and_compare(*tiny(WAN))[1] == {"RoPE": 2}
