@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,8 +10,9 @@ from typing import Any
 
 import torch
 
+from .. import samples
 from . import gpu_peers, stock
-from .case import OURS, Case, Plan, Run, compiled, contenders
+from .case import OURS, Case, Contender, Plan, Run, RunWithin, compiled, contenders
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Shape:
     sequences: int = 0
     """If not 0, x is this many packed sequences."""
     backward: bool = True
+    host: bool = False
+    """x is so small that the wall clock shows the host's time alone, and it needs a gradient."""
 
     def __str__(self) -> str:
         notes = [self.name, "x".join(map(str, self.size)), str(self.dtype).removeprefix("torch.")]
@@ -39,6 +41,7 @@ class Shape:
         return f"{' '.join(notes)}, {mebibytes:.3g} MiB"
 
 
+_HOST_TIME = "dispatcher, host time"
 _LLAMA = Shape("Llama query", (2048, 1, 32, 128))
 _MODELS = (
     Shape("Llama key, sliced", (2048, 1, 8, 128), within=640),
@@ -49,6 +52,17 @@ _MODELS = (
     Shape("wide partial heads", (2048, 2, 16, 192), width=64),
     Shape("DeepSeek MLA, sliced", (2048, 1, 128, 64), order="mla", mscale=1.37, within=128),
     Shape("Llama 70B query", (4096, 1, 64, 128)),
+)
+_GPU_SIZED = (
+    Shape("query", (4096, 1, 32, 128)),
+    Shape("query", (8192, 1, 64, 128)),
+    Shape("key, sliced", (8192, 1, 8, 128), within=640),
+    Shape("one key, sliced", (8192, 1, 1, 128), within=640),
+    Shape("heads of 96", (4096, 2, 32, 96)),
+    Shape("64 rotated", (8192, 1, 16, 256), width=64),
+    Shape("64 interleaved", (8192, 1, 32, 128), width=64, order="interleaved"),
+    Shape("8 sequences", (16384, 1, 32, 128), sequences=8),
+    Shape("64 sequences", (8192, 1, 4, 128), sequences=64),
 )
 _VARIANTS = (
     replace(_LLAMA, dtype=torch.float16),
@@ -71,6 +85,10 @@ def _fresh(rng: random.Random) -> Shape:
 
 def cases(plan: Plan) -> Iterator[Case]:
     groups = {
+        _HOST_TIME: [
+            Shape("forward, with autograd", (16, 1, 8, 128), backward=False, host=True),
+            Shape("the same, packed", (16, 1, 8, 128), sequences=4, backward=False, host=True),
+        ],
         "dispatcher, model-sized": [
             *_MODELS,
             *(_fresh(plan.rng) for _ in range(2 + 6 * plan.full)),
@@ -83,6 +101,8 @@ def cases(plan: Plan) -> Iterator[Case]:
             for tokens in (16384, 65536)[: 1 + plan.full]
         ],
     }
+    if plan.device.type != "cpu":
+        groups["dispatcher, long sequences"] = list(_GPU_SIZED)
     if plan.full:
         groups["dispatcher, other options"] = list(_VARIANTS)
         groups["dispatcher, eager rounding"] = [
@@ -94,8 +114,9 @@ def cases(plan: Plan) -> Iterator[Case]:
         ]
     for group, shapes in groups.items():
         for shape in shapes:
-            around = functools.partial(stock.patched, rounding=shape.rounding)
-            yield Case(group, str(shape), functools.partial(_build, shape, plan), around)
+            build = functools.partial(_build, shape, plan)
+            headline = shape.host or shape in _GPU_SIZED[:3]
+            yield Case(group, str(shape), build, samples.process_groups, headline, shape.host)
 
 
 def _build(shape: Shape, plan: Plan) -> dict[str, Run]:
@@ -107,29 +128,41 @@ def _build(shape: Shape, plan: Plan) -> dict[str, Run]:
         freqs = freqs * (1 + torch.arange(batch, device=plan.device)[:, None, None])
     options: dict[str, Any] = {"mla": shape.order == "mla", "interleaved": interleaved}
     options |= {"mscale": shape.mscale, "inverse": shape.inverse}
-    bind: Any = functools.partial(stock.dispatcher, **options)
 
+    def calling(fused: bool, offsets: list[int] | None) -> Any:
+        table, packed = freqs, {}
+        if offsets:
+            cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=plan.device)
+            table = freqs[: stock.longest(offsets)]
+            packed = {"cu_seqlens": cu_seqlens, "max_seqlen": len(table)}
+        return functools.partial(stock.dispatcher, table, fused=fused, **options, **packed)
+
+    offsets = None
+    if shape.sequences:
+        x, offsets = x.squeeze(1), stock.draw_offsets(tokens, shape.sequences, plan.rng)
+    fused, unfused = calling(True, offsets), calling(False, offsets)
+    patched = stock.patched(rounding=shape.rounding)
+    entries = {OURS: Contender(fused, patched), stock.STOCK: Contender(unfused)}
     if shape.table == "learned":
-        ours, theirs = (lambda x, f, on=on: bind(f, fused=on)(x) for on in (True, False))
-        return contenders({OURS: ours, "stock": theirs}, [x, freqs], backward=True)
-    if shape.sequences:
-        ends = sorted(plan.rng.sample(range(1, tokens), shape.sequences - 1))
-        offsets = [0, *ends, tokens]
-        longest = max(b - a for a, b in itertools.pairwise(offsets))
-        x, whole_table, freqs = x.squeeze(1), freqs, freqs[:longest]
-        one, many = (
-            torch.tensor(o, dtype=torch.int32).to(x.device) for o in ([0, tokens], offsets)
-        )
-        single = bind(whole_table, fused=True, cu_seqlens=one, max_seqlen=tokens)
-        bind = functools.partial(bind, cu_seqlens=many, max_seqlen=longest)
-
-    functions = {OURS: bind(freqs, fused=True), "stock": bind(freqs, fused=False)}
-    if shape.rounding == "once":  # Compiled code has other bits, so it is no peer of "eager".
-        functions["compiled"] = compiled(functions["stock"])
-        plain = shape.mscale == 1 and not (shape.inverse or shape.sequences or shape.order == "mla")
-        functions |= gpu_peers.peers(x, freqs, interleaved) if plain else {}
-    runs = contenders(functions, [x], backward=shape.backward)
-    if shape.sequences:
-        run = contenders({OURS: single}, [x], backward=shape.backward, copy=False)[OURS]
-        runs["ours, one sequence"] = lambda: run() and None  # Other positions: other values.
+        return contenders(entries, [x, freqs], backward=True)
+    if shape.rounding == "once":  # The others have other bits, so they are no peers of "eager".
+        if stock.has_te(plan.device) and shape.table == "shared":
+            entries[stock.WITH_TE] = Contender(fused)
+        if shape.host:
+            x.requires_grad_()
+            return {name: _forward_only(entry, x) for name, entry in entries.items()}
+        entries["compiled"] = Contender(lambda: compiled(unfused()))
+        if shape.mscale == 1 and not (shape.inverse or offsets or shape.order == "mla"):
+            entries |= gpu_peers.rotations(x, freqs, interleaved)
+    runs = contenders(entries, [x], backward=shape.backward)
+    if offsets:
+        single = {OURS: Contender(calling(True, [0, tokens]), patched)}
+        run = contenders(single, [x], backward=shape.backward, copy=False)[OURS]
+        # Other positions give other values, so there is nothing to compare.
+        runs["ours, one sequence"] = RunWithin(lambda: run() and None, patched)
     return runs
+
+
+def _forward_only(entry: Contender, x: torch.Tensor) -> Run:
+    make = functools.cache(entry.make)
+    return RunWithin(lambda: make()(x), entry.setting)

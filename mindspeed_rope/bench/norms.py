@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ..ops.norm import gated_residual, gated_residual_norm, layernorm_scale_shift
 from .case import OURS, Case, Plan, Run, compiled, contenders
+from .standalone import draw
 
 
 class Model(NamedTuple):
     name: str
-    shape: tuple[int, int, int]
+    shape: tuple[int, int, int, int]
+    """Batch and tokens, and the hidden size as heads and head size."""
     affine: bool = False
     """The norm has parameters."""
     widened: bool = False
@@ -37,53 +39,54 @@ REGIONS = (
     Region("gated_residual", None, gated=True),
     Region("gated_residual_norm", torch.nn.LayerNorm, gated=True),
 )
-_FLUX = Model("Flux", (1, 4608, 3072))  # 1024x1024, and 512 tokens of text
-_WAN = Model("Wan-1.3B", (1, 7800, 1536), widened=True)  # 17 frames of 480x832
-_COG = Model("CogVideoX-5B", (1, 4050, 3072), affine=True)  # 9 frames of 480x720
+_FLUX = Model("Flux", (1, 4608, 24, 128))  # 1024x1024, and 512 tokens of text
+_WAN = Model("Wan-1.3B", (1, 7800, 12, 128), widened=True)  # 17 frames of 480x832
+_COG = Model("CogVideoX-5B", (1, 4050, 48, 64), affine=True)  # 9 frames of 480x720
+_TINY = Model("tiny", (1, 16, 4, 64), affine=True)
 _EPS = 1e-6
 
 
 def cases(plan: Plan) -> Iterator[Case]:
     for suffix, model in _models(plan):
         size, dtype = "x".join(map(str, model.shape)), str(model.dtype).removeprefix("torch.")
-        for region in REGIONS if plan.full or model is not _COG else REGIONS[:1]:
-            for backward in (False, True):
+        for region in REGIONS if plan.full or model not in (_COG, _TINY) else REGIONS[:1]:
+            for backward in (False, True) if plan.full or model.name != "fresh" else (True,):
                 group = f"{region.name}{suffix}, {'with backward' if backward else 'forward'}"
                 build = functools.partial(_build, region, model, plan.device, backward)
-                yield Case(group, f"{model.name} {size} {dtype}", build)
+                headline = backward and model is _FLUX
+                yield Case(group, f"{model.name} {size} {dtype}", build, headline=headline)
 
 
 def _models(plan: Plan) -> Iterator[tuple[str, Model]]:
     """Models, each after the words that set its group apart."""
     for model in (_FLUX, _WAN, _COG):
         yield "", model
+    yield " (small)", _TINY
+    for _ in range(3 if plan.full else 1):
+        shape, switches = draw(plan.rng)
+        yield " (fresh)", Model("fresh", shape, affine=switches[1], widened=switches[2])
     if not plan.full:
         return
-    yield "", _WAN._replace(shape=(1, 32760, 1536))  # 81 frames
-    yield "", _COG._replace(shape=(1, 17550, 3072))  # 49 frames
+    yield "", _WAN._replace(shape=(1, 32760, 12, 128))  # 81 frames
+    yield "", _COG._replace(shape=(1, 17550, 48, 64))  # 49 frames
     yield "", _FLUX._replace(dtype=torch.float16)
     yield "", _FLUX._replace(dtype=torch.float32)
-    yield "", Model("Wan-14B", (1, 7800, 5120), widened=True)  # 17 frames of 480x832
-    yield "", Model("Wan-5B", (1, 4400, 3072), widened=True, per_token=True)  # 17 of 704x1280
-    yield " (small)", Model("Flux text", (1, 512, 3072))
-    yield " (small)", Model("DiT-XL", (2, 256, 1152))
-    yield " (small)", Model("tiny", (1, 16, 256), affine=True)
-    pick = plan.rng.choice
-    for _ in range(3):
-        hidden = plan.rng.randrange(8, 33) * pick((64, 80, 96, 128))
-        shape = pick((1, 2, 3)), plan.rng.randrange(700, 4000), hidden
-        yield " (fresh)", Model("fresh", shape, pick((False, True)), pick((False, True)))
+    yield "", Model("Wan-14B", (1, 7800, 40, 128), widened=True)  # 17 frames of 480x832
+    yield "", Model("Wan-5B", (1, 4400, 24, 128), widened=True, per_token=True)  # 17 of 704x1280
+    yield " (small)", Model("Flux text", (1, 512, 24, 128))
+    yield " (small)", Model("DiT-XL", (2, 256, 16, 72))
 
 
 def _build(region: Region, model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
-    batch, tokens, hidden = model.shape
+    batch, tokens, heads, head_size = model.shape
+    hidden = heads * head_size
     wide = torch.float32 if model.widened else model.dtype
     rows = batch, tokens if model.per_token else 1, hidden
 
     def small(shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, dtype=wide, device=device) / 4
 
-    inputs = {"x": torch.randn(model.shape, dtype=model.dtype, device=device)}
+    inputs = {"x": torch.randn(batch, tokens, hidden, dtype=model.dtype, device=device)}
     if region.gated:
         inputs |= {"branch": torch.randn_like(inputs["x"]), "gate": small(rows)}
     if region.norm:
@@ -118,7 +121,9 @@ def _build(region: Region, model: Model, device: torch.device, backward: bool) -
 
     functions: dict[str, Any] = {OURS: ours, "eager": eager, "compiled": compiled(eager)}
     functions = {name: functools.partial(with_parameters, f) for name, f in functions.items()}
-    runs = contenders(functions, list(inputs.values()), backward=backward)
+    # A backward pass reads the norm's input again, and the branch for the gate's gradient.
+    reread = inputs["x"].nbytes * (bool(region.norm) + region.gated)
+    runs = contenders(functions, list(inputs.values()), backward=backward, reread=reread)
     # The gradients of weight and bias are timed but not compared: on CPU, eager torch's sums of
     # them in bfloat16 are 5% off at these lengths.
     compared = region.gated + bool(region.norm) + count

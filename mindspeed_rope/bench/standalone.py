@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -59,22 +60,26 @@ def _models(plan: Plan) -> Iterator[tuple[str, Model]]:
     yield " (small)", Model("Flux text", 1, 512, 24, 128)
     yield " (small)", Model("DiT-XL", 2, 256, 16, 72, head_first=True)
     yield " (small)", Model("tiny", 1, 16, 4, 64)
-    pick = plan.rng.choice
     for _ in range(3):
-        shape = pick((1, 2, 3)), plan.rng.randrange(700, 4000), plan.rng.randrange(8, 33)
-        head_first = pick((False, True))
-        head_size = pick((64, 80, 96, 128))
-        yield " (fresh)", Model("fresh", *shape, head_size, head_first)
+        shape, switches = draw(plan.rng)
+        yield " (fresh)", Model("fresh", *shape, head_first=switches[0])
 
 
-def _interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def draw(rng: random.Random) -> tuple[tuple[int, int, int, int], list[bool]]:
+    """A model's batch, tokens, heads and head size, and three switches for its options."""
+    sizes = rng.choice((1, 2, 3)), rng.randrange(700, 4000), rng.randrange(8, 33)
+    switches = [rng.choice((False, True)) for _ in range(3)]
+    return (*sizes, rng.choice((64, 80, 96, 128))), switches
+
+
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """As diffusion models rotate: adjacent pairs, in fp32."""
     first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
     turned = torch.stack((-second, first), -1).flatten(-2)
     return (x.float() * cos + turned.float() * sin).to(x.dtype)
 
 
-def _half(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The code that torch_npu's operator replaces: halves, in x's dtype."""
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat((-second, first), -1) * sin
@@ -106,15 +111,17 @@ def _embedding(model: Model, device: torch.device, backward: bool) -> dict[str, 
     def ours(x: Tensor) -> Tensor:
         return rotary_position_embedding(x, cos, sin, "rotated_interleaved", model.head_first)
 
-    return _race(ours, lambda x: _interleaved(x, *tables), [x], backward)
+    return _race(ours, lambda x: rotate_pairs(x, *tables), [x], backward)
 
 
 def _rotary_mul(model: Model, device: torch.device, backward: bool) -> dict[str, Run]:
     x, cos, sin = _query(model, device, model.dtype)
     cos, sin = _aligned(model, cos), _aligned(model, sin)
-    return _race(lambda x: rotary_mul(x, cos, sin), lambda x: _half(x, cos, sin), [x], backward)
+    return _race(
+        lambda x: rotary_mul(x, cos, sin), lambda x: rotate_halves(x, cos, sin), [x], backward
+    )
 
 
 def _learned_tables(model: Model, device: torch.device) -> dict[str, Run]:
     x, cos, sin = _query(model, device, model.dtype)
-    return _race(rotary_mul, _half, [x, _aligned(model, cos), _aligned(model, sin)], True)
+    return _race(rotary_mul, rotate_halves, [x, _aligned(model, cos), _aligned(model, sin)], True)
