@@ -36,6 +36,14 @@ def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
+def fill_zeros(_: Any, address: Any, size: Any) -> Any:
+    def generate(builder: Any, at: Any, count: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(at, I8.as_pointer()), count, 0)
+
+    return static(generate, types.none, types.int64, types.int64)
+
+
+@intrinsic
 def load_scalar(_: Any, address: Any, dtype: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(signature.return_type)

@@ -108,15 +108,12 @@ def allocate(outputs: Iterable[Allocation]) -> tuple[torch.Tensor, ...]:
     return tuple(tensors)
 
 
-def run(kernel: Kernel, job: Any, size: int, shares: int = 0) -> None:
-    """Run a job that reads `size` bytes, with the GIL released.
-
-    It has a share for each thread, unless `shares` fixes their number.
-    """
+def run(kernel: Kernel, job: Any, size: int) -> None:
+    """Run a job that reads `size` bytes, with the GIL released."""
     team = torch.get_num_threads() if run_team and size >= 2 * BYTES_PER_THREAD else 1
-    if team > 1 and (shares or job.units) > 1:
-        job.shares = shares or min(team, size // BYTES_PER_THREAD, job.units)
-        run_team(kernel.address, ctypes.addressof(job), team, 0)  # type: ignore[misc]
+    if team > 1 and job.units > 1:
+        job.shares = min(team, size // BYTES_PER_THREAD, job.units)
+        run_team(kernel.address, ctypes.addressof(job), team, 0)
     else:
-        job.shares = shares or 1
+        job.shares = 1
         kernel.call(ctypes.addressof(job))

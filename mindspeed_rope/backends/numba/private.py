@@ -19,7 +19,7 @@ def _find(module: str, *names: str) -> Any:
         return None
 
 
-run_team = getattr(ctypes.CDLL(_find("torch._C", "__file__")), "GOMP_parallel", None)
+run_team: Any = getattr(ctypes.CDLL(_find("torch._C", "__file__")), "GOMP_parallel", None)
 """Runs a function on torch's own OpenMP team. Without it, kernels run on one thread.
 
 A second pool would compete for the cores, and Numba's also changes torch's thread count and aborts

@@ -25,7 +25,7 @@ _PREFETCH_BYTES = 4096
 _LEAST_TILES = 128
 # With fewer rows, preparing a tile's table rows costs more than using them.
 _LEAST_TILE_ROWS = 128
-_MAX_SHARES = 64
+_MAX_UNITS = 64
 _HEADS, _UNIT = 3, 4
 """After the three axes of tokens: that of the heads, and one with a single entry."""
 
@@ -203,15 +203,15 @@ class Binding:
             job.parameter_bytes += fields.bias
 
     def launch(self, outputs: Sequence[Any]) -> Launch:
-        job, size, count, shares = self.job, self.size, len(outputs), 0
+        job, size, count = self.job, self.size, len(outputs)
         if job.parameter_count:
             # A power of two, which threads divide evenly. Each must outweigh its row of sums.
             most = size // max(BYTES_PER_THREAD, 16 * job.parameter_bytes)
-            shares = 1 << (min(max(most, 1), job.units, _MAX_SHARES).bit_length() - 1)
-            job.share_bytes = job.parameter_bytes * (1 + job.backward)
+            job.units = 1 << (min(max(most, 1), job.units, _MAX_UNITS).bit_length() - 1)
+            job.unit_bytes = job.parameter_bytes * (1 + job.backward)
             job.use_workspace = workspace_kernel().address
             job.workspace = self._address(count, written=True)
-            outputs = [*outputs, ((shares, job.share_bytes), torch.uint8)]
+            outputs = [*outputs, ((job.units, job.unit_bytes), torch.uint8)]
         kernel, template, sizes = job_kernel(), bytes(job), allocations(outputs)
         used = bytes(index in self.inputs for index in range(len(BACKWARD_INPUTS)))
         write_addresses = struct.Struct(f"{len(self.inputs) + len(sizes)}q").pack_into
@@ -220,7 +220,7 @@ class Binding:
         def launch(*tensors: Any) -> Tensors:
             results, job = allocate(sizes), new_job(template)
             write_addresses(job, offset, *map(address, (*compress(tensors, used), *results)))
-            run(kernel, job, size, shares)
+            run(kernel, job, size)
             return results[:count]
 
         return launch

@@ -15,7 +15,7 @@ import numpy as np
 from numba import int32, int64, njit
 
 from .addresses import as_record, call, copy, count_up, load_scalar, out_of_line, prefetch, scratch
-from .launcher import JOB_HEADER, Kernel, compile_kernel, helper
+from .launcher import JOB_HEADER, Kernel, claim, compile_kernel, helper
 
 MAX_ROTARY_DIM = 512
 """The rotary slice is one vector, so wider ones would take long to compile."""
@@ -80,7 +80,7 @@ class Job(ctypes.Structure):
     _fields_ = [
         *JOB_HEADER,
         *_fields("prepare backward width columns piece_count"),
-        *_fields("use_workspace workspace share_bytes parameter_bytes parameter_count finished"),
+        *_fields("use_workspace workspace unit_bytes parameter_bytes parameter_count finished"),
         *_fields("position_kind table_order table_rows sequences cp_size cp_rank"),
         *_fields("cos_scale sin_scale", ctypes.c_float),
         *_fields("shape tile tiles slot_stride", Axes),
@@ -195,12 +195,12 @@ def _prepare(address: int, slot: int, i: int, j: int, k: int) -> None:
 
 
 @helper
-def _run_tile(address: int, unit: int, parameters: int, sums: int) -> None:
+def _run_tile(address: int, number: int, parameters: int, sums: int) -> None:
     job, slots = as_record(address, JOB), scratch(SLOT_BYTES)
     tile, stride = job.tile, job.slot_stride
-    outer = unit // job.tiles.k
+    outer = number // job.tiles.k
     first_i, first_j = outer // job.tiles.j * tile.i, outer % job.tiles.j * tile.j
-    k = unit % job.tiles.k * tile.k
+    k = number % job.tiles.k * tile.k
     count_i, count_j = min(tile.i, job.shape.i - first_i), min(tile.j, job.shape.j - first_j)
     count_k = min(tile.k, job.shape.k - k)
     # The slots follow one axis at most.
@@ -222,22 +222,22 @@ def _run_tile(address: int, unit: int, parameters: int, sums: int) -> None:
 @functools.cache
 def job_kernel() -> Kernel:
     def run_job(address: int) -> None:
-        job, parameters = as_record(address, JOB), int64(0)
+        job = as_record(address, JOB)
         workspace = load_scalar(address + job.workspace, int64) if job.use_workspace else 0
-        summing = job.use_workspace and job.backward
+        summing, tiles = job.use_workspace and job.backward, job.tiles.i * job.tiles.j * job.tiles.k
         while True:
-            share = count_up(address)
-            if share >= job.shares:
+            start, stop = claim(address, job)
+            if start == stop:
                 return
-            row = workspace + share * job.share_bytes
-            if job.use_workspace and not parameters:  # Once for each thread.
-                parameters = row
-                call(job.use_workspace, (address, row, CONVERT))
-            if summing:
-                call(job.use_workspace, (address, row, CLEAR))
-            start, stop = job.units * share // job.shares, job.units * (share + 1) // job.shares
+            parameters = workspace + start * job.unit_bytes
+            if job.use_workspace:
+                call(job.use_workspace, (address, parameters, CONVERT))
             for unit in range(start, stop):
-                _run_tile(address, unit, parameters, row + job.parameter_bytes)
+                row = workspace + unit * job.unit_bytes
+                if summing:
+                    call(job.use_workspace, (address, row, CLEAR))
+                for tile in range(tiles * unit // job.units, tiles * (unit + 1) // job.units):
+                    _run_tile(address, tile, parameters, row + job.parameter_bytes)
             if summing and count_up(address + _FINISHED) == job.shares - 1:
                 call(job.use_workspace, (address, workspace, FINISH))
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from numba import float32, int64
+from numba import int64
 
-from .addresses import as_record, load_scalar, prefetch, scratch, store_scalar
+from .addresses import as_record, fill_zeros, load_scalar, prefetch, scratch, store_scalar
 from .formats import SPLIT, item_size, load, put, rounded, store
 from .launcher import Kernel, compile_kernel, helper
 from .rope_job import (
@@ -135,9 +135,9 @@ def clear_kernel() -> Kernel:
 
     def clear(address: int, slot: int, cos_at: int, sin_at: int) -> None:
         store_scalar(slot, sin_at - cos_at)
-        for offset in range(0, 4 * as_record(address, JOB).width, 4):
-            store_scalar(cos_at + offset, float32(0))
-            store_scalar(sin_at + offset, float32(0))
+        length = 4 * as_record(address, JOB).width
+        fill_zeros(cos_at, length)
+        fill_zeros(sin_at, length)
 
     return compile_kernel(clear, (), PREPARE_SIGNATURE)
 

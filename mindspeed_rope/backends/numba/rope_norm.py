@@ -1,8 +1,8 @@
 """The functions that move a piece with a norm, and that convert and sum the norms' parameters.
 
-Each share of the work has a row of the workspace. It holds the parameters as fp32 in the order of
-the vectors' lanes and, in a backward pass, then the share's sums for their gradients. The number of
-shares depends on the shape alone, so the gradients are the same on any number of threads.
+Each unit of work has a row of the workspace, with room for the parameters as fp32 in the order of
+the vectors' lanes and, in a backward pass, for the unit's sums of their gradients. The number of
+units depends on the shape alone, so the gradients are the same on any number of threads.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 from numba import float32, int64
 
-from .addresses import as_record, load_scalar, quotient, scratch
+from .addresses import as_record, fill_zeros, load_scalar, quotient, scratch
 from .formats import SPLIT, SPLIT_TIES_AWAY, item_size, load, put, store
 from .launcher import Kernel, compile_kernel
 from .rope_job import CLEAR, FINISH, JOB, MOVE_SIGNATURE, PIECE, dense, fetch, parameter_of, strides
@@ -23,7 +23,7 @@ PARAMETER_FORMS = FLOAT32, FLOAT16, BFLOAT16 = "float32", "float16", "bfloat16"
 _BLOCK = 16
 """Norms whose statistics are finished as one vector. One at a time, latency would dominate."""
 _SUM_LANES, _SUM_BYTES = _BLOCK * LANES, 4 * _BLOCK * LANES
-_ZEROS, _NORMS = (0,) * LANES, tuple(range(_BLOCK))
+_NORMS = tuple(range(_BLOCK))
 
 
 @functools.cache
@@ -173,13 +173,14 @@ def workspace_kernel() -> Kernel:
     def use_workspace(address: int, row: int, step: int) -> None:
         job = as_record(address, JOB)
         sums, finishing = row + job.parameter_bytes, step == FINISH
-        for at in range(sums, sums + job.parameter_bytes if step == CLEAR else 0, 4 * LANES):
-            store(at, FLOAT32, constant(_ZEROS))
-        for share in range(1, job.shares if finishing else 0):
+        if step == CLEAR:
+            fill_zeros(sums, job.parameter_bytes)
+            return
+        for unit in range(1, job.units if finishing else 0):
             for at in range(sums, sums + job.parameter_bytes, 4 * LANES):
-                other = load(at + share * job.share_bytes, FLOAT32, LANES)
+                other = load(at + unit * job.unit_bytes, FLOAT32, LANES)
                 store(at, FLOAT32, load(at, FLOAT32, LANES) + other)
-        for index in range(0 if step == CLEAR else job.parameter_count):
+        for index in range(job.parameter_count):
             parameter = parameter_of(address, index)
             form, channels, addend = parameter.form, parameter.channels, parameter.addend
             split, size = parameter.split, parameter.item_size
