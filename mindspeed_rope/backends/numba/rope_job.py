@@ -92,7 +92,9 @@ class Job(ctypes.Structure):
 
 
 PIECE, _PIECES, _PIECE_BYTES = np.dtype(Piece), Job.pieces.offset, ctypes.sizeof(Piece)
-JOB = np.dtype(Job)[[name for name, *_ in Job._fields_[:-3]]]
+_WHOLE_JOB: Any = np.dtype(Job)
+JOB = _WHOLE_JOB[list(_WHOLE_JOB.names[:-3])]
+"""Without its arrays, which kernels reach by address."""
 _PARAMETER, _PARAMETER_BYTES = np.dtype(Parameter), ctypes.sizeof(Parameter)
 _PARAMETERS, _FINISHED = Job.parameters.offset, Job.finished.offset
 

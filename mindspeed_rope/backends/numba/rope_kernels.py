@@ -103,12 +103,16 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
                 result = fma(take(values, own), cos, turned)
             put(target, form, result, streaming)
 
+        if whole:  # A loop of its own, which the general one would leave too few registers.
+            for group in range(piece.groups):
+                source, target, slot = x + group * read.group, y + group * write.group, slots
+                for _ in range(rows):
+                    rotate(target, source, load(source, form, width), slot)
+                    source, target, slot = source + read.row, target + write.row, slot + slot_stride
+            return
         for group in range(piece.groups):
             sources, targets = x + group * read.group, y + group * write.group
-            for row in range(rows if whole else 0):
-                source, target = sources + row * read.row, targets + row * write.row
-                rotate(target, source, load(source, form, width), slots + row * slot_stride)
-            for row in range(0 if whole else rows):
+            for row in range(rows):
                 source, target = sources + row * read.row, targets + row * write.row
                 if lead:
                     _copy_channels(target, source, lead, size, how)

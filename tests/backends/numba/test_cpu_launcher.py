@@ -83,7 +83,7 @@ OLDER_MACHINE = """
 import ctypes, numba.core.caching, torch, mindspeed_rope
 from mindspeed_rope.ops.rope import HeadNorm, Norm, Rotation, split_qkv
 
-del torch._C._dynamo.guards._empty_strided_cpu, numba.core.caching.FunctionCache
+del torch._C._dynamo.guards._empty_strided_cpu, numba.core.caching.Cache.cache_path
 library = ctypes.CDLL
 ctypes.CDLL = lambda name: object() if name == torch._C.__file__ else library(name)
 torch.set_num_threads(2)
