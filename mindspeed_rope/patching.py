@@ -230,7 +230,10 @@ def home_of(function: Any) -> str | None:
 
 
 def name_of(function: Any) -> str:
+    """A function's full name. One of our wrappers goes by the name of what it wraps."""
     home = home_of(function)
+    if home and home.startswith(f"{__package__}.") and hasattr(function, "__wrapped__"):
+        return name_of(function.__wrapped__)
     return f"{home}.{function.__code__.co_name}" if home else repr(function)
 
 

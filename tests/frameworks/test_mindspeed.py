@@ -102,6 +102,8 @@ def test_our_kernels_give_their_losses_in_either_order(adaptor, flags, known):
     for order in ("before", "after"):
         with job(adaptor, order, f"{FUSED} {flags}", known):
             assert train() == (expected.expected, 8, 0)
+            on_top = {line.by.split(".")[0] for line in mindspeed_rope.megatron.manager().report()}
+            assert on_top <= {"", "mindspeed", "mindspeed_llm"}
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
