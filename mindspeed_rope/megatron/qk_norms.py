@@ -86,9 +86,8 @@ def read(module: Any, head_size: int) -> HeadNorm | str:
         bias = module.bias if kind == "layer" else None
         zero_centered = known.module != _APEX and fields.get("zero_centered_gamma", False)
         # Such a norm saves its output, where the kernel would keep the whole projection.
-        if fields.get("memory_efficient") or (
-            "config" in fields and module.config.memory_efficient_layer_norm
-        ):
+        in_config = getattr(fields.get("config"), "memory_efficient_layer_norm", False)
+        if in_config or fields.get("memory_efficient"):
             return "saves less for its backward pass than a fused norm"
 
     if weight is None:

@@ -20,7 +20,7 @@ def test_default_run_learns_quietly_and_leaves_no_files(tmp_path):
     first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 100 iterations", job.out).groups())
     assert (first, last) == pytest.approx((job.losses[0], job.losses[-1]), abs=1e-6)
     assert last < 0.7 * first
-    assert job.calls == {"numba": 100 * 2 * 2 * 2}  # Steps, layers, q and k, both directions.
+    assert job.calls == {"numba": 100 * 2 * 2}  # Steps, layers and both directions.
     lines = job.out.splitlines()
     assert lines[0].startswith("mindspeed-rope: portable mode: CPU")
     assert [line for line in lines[1:-2] if "lm loss:" not in line] == []

@@ -54,7 +54,7 @@ def test_an_unmodified_script_trains_fused(script):
 
     assert "chosen: gloo local beside the script" in job.out
     assert f"loss {job.losses[0]:.6f} -> {job.losses[-1]:.6f} in 4 iterations" in job.out
-    assert job.calls == {"numba": 4 * 2 * 2}
+    assert job.calls == {"numba": 4 * 2}
 
 
 @pytest.mark.slow
