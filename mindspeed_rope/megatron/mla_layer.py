@@ -31,7 +31,7 @@ _ASSEMBLE = "qkv_up_proj_and_rope_apply"
 # mcore-bridge 1.8.0, by `replacements.digest`: its copy of the method, and its dispatcher, which
 # takes MLA's order from the config.
 _BRIDGE = "mcore_bridge.model.modules.multi_latent_attention"
-_BRIDGE_METHODS = {"2f2e3e6dbf22adb5"}
+_BRIDGE_METHODS = {"ce6c10cbaa353f93"}
 _BRIDGE_DISPATCHERS = {"2ecb193fa5e4b7a0"}
 
 
