@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.node import map_aggregate
 
 Size = int | torch.SymInt
 
@@ -26,13 +28,17 @@ _SYNONYMS = {
 }
 _COPIES = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
 # Functions that write to an argument, and whose names do not end in "_".
-_WRITERS = {
+_ASSIGNMENTS = {
     *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")),
     *(f"i{name}" for name in ("and", "or", "xor", "lshift", "rshift", "concat")),
+    "setitem",
+}
+_WRITERS = _ASSIGNMENTS | {
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"),
     *("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
-    *("fused_moving_avg_obs_fake_quant", "module_load", "setitem"),
+    *("fused_moving_avg_obs_fake_quant", "module_load"),
 }
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def value(argument: Any) -> Any:
@@ -134,6 +140,29 @@ def is_pure(node: Node) -> bool:
     if any(given.get(key) not in (None, False) for key in ("out", "inplace", "max_norm")):
         return False
     return isinstance(value(node), (Tensor, tuple, list, int, torch.SymInt, torch.SymFloat))
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments to which a node that is not pure may write."""
+    first_only = name(node) in _ASSIGNMENTS or (node.op == "call_method" and name(node)[-1:] == "_")
+    return node.all_input_nodes[:1] if first_only else node.all_input_nodes
+
+
+def storages(given: Iterable[Node]) -> set[torch.UntypedStorage]:
+    """The memory of every tensor in these nodes' values."""
+    values: list[Any] = []
+    map_aggregate([value(node) for node in given], values.append)
+    return {found.untyped_storage() for found in values if is_plain(found)}
+
+
+def is_custom_operator(node: Node) -> bool:
+    kinds = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+    return isinstance(node.target, kinds) and not str(node.target).startswith(("aten.", "prims."))
+
+
+def provenance(node: Node) -> dict[str, Any]:
+    """The entries of a node's `meta` that a node in its place inherits."""
+    return {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
 
 
 def bars_rewriting(node: Node) -> bool:

@@ -6,49 +6,65 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from .nodes import is_float, is_plain, value
-from .norm import fuse_norm
+from . import rotation_forms as spellings
+from .nodes import is_float, is_plain, same, value
+from .norm import fuse_modulated, fuse_residual, fuse_residual_norm
+from .norm_forms import GATED_SUMS, LAYER_NORMS, NORMS, RMS_NORMS, addcmul
 from .rotation import fuse_rotation
 from .site import Site
-from .terms import Call, Leaf, Reshaped, call, cat, stack, writes
+from .terms import Call, Leaf, Reshaped, adds_to_halves, call, cat, stack, writes
+
+Fuse = Callable[[Site, str], None]
 
 
 class Pattern(NamedTuple):
     name: str
     devices: tuple[str, ...]
-    """Where it is on by default."""
-    forms: dict[Call, Callable[[Site], None]]
+    """Where it is on by default. On CUDA, a match must also pass `Site.require_alone`."""
+    forms: dict[Call, Fuse]
     """Each formula, and the function that checks and replaces a match of it."""
 
 
-# On CUDA, Inductor fuses real arithmetic into its neighbours (a QK norm, a residual sum) at the
-# speed of memory, and an operator of ours would put a pass over the tensor between them.
-_NOT_CUDA = ("cpu", "npu")
+def _rotation(spelling: spellings.Spelling) -> Fuse:
+    return partial(fuse_rotation, spelling=spelling)
+
+
+def _modulated(norms: tuple[Call, ...], *forms: Call) -> dict[Call, Fuse]:
+    return dict.fromkeys(forms, partial(fuse_modulated, forms=norms))
+
+
+def _is_column(argument: object) -> bool:
+    shape = value(argument).shape if is_float(argument) else ()
+    return bool(shape) and same(shape[-1], 2)
+
+
+_OWN_KERNELS = ("cpu", "cuda")
+# The NPU's operators do a lone rotation or an AdaLayerNorm. A larger region is several calls there.
+_ALL = (*_OWN_KERNELS, "npu")
 
 # Each pair of x's channels is (a, b). `tail` is the channels that partial rotary leaves alone.
-x, a, b, tail, cos, sin = map(Leaf, ("x", "a", "b", "tail", "cos", "sin"))
+x, a, b, pairs, tail, cos, sin = map(Leaf, ("x", "a", "b", "pairs", "tail", "cos", "sin"))
 new_a, new_b = a * cos - b * sin, a * sin + b * cos
-halves = partial(fuse_rotation, interleaved=False)
-adjacent = partial(fuse_rotation, interleaved=True)
 
 HALF = Pattern(
     "half",
-    _NOT_CUDA,
+    _ALL,
     {
-        x * cos + cat(-b, a) * sin: halves,
-        x * cos + Reshaped("turned", stack(-b, a, dim=-2)) * sin: halves,
-        cat(new_a, new_b): halves,
-        cat(new_a, new_b, tail): halves,
-        stack(new_a, new_b, dim=-2): halves,
+        x * cos + cat(-b, a) * sin: _rotation(spellings.HALVES),
+        x * cos + Reshaped("turned", stack(-b, a, dim=-2)) * sin: _rotation(spellings.HALVES),
+        cat(new_a, new_b): _rotation(spellings.HALVES_BY_PAIR),
+        cat(new_a, new_b, tail): _rotation(spellings.HALVES_BY_PAIR),
+        stack(new_a, new_b, dim=-2): _rotation(spellings.HALVES_BY_PAIR),
     },
 )
 
 INTERLEAVED = Pattern(
     "interleaved",
-    _NOT_CUDA,
+    _ALL,
     {
-        x * cos + Reshaped("turned", stack(-b, a, dim=-1)) * sin: adjacent,
-        stack(new_a, new_b, dim=-1): adjacent,
+        x * cos + Reshaped("turned", stack(-b, a, dim=-1)) * sin: _rotation(spellings.ADJACENT),
+        stack(new_a, new_b, dim=-1): _rotation(spellings.ADJACENT_BY_PAIR),
+        cat(new_a, new_b): _rotation(spellings.ADJACENT_TO_HALVES),
     },
 )
 
@@ -56,36 +72,40 @@ as_real, as_complex = call("view_as_real", "input"), call("view_as_complex", "in
 freqs = Leaf("freqs", lambda t: is_plain(t) and value(t).is_complex())
 
 COMPLEX = Pattern(
-    "complex",
-    ("cpu", "cuda", "npu"),
-    {as_real(as_complex(Leaf("pairs")) * freqs): adjacent},
+    "complex", _ALL, {as_real(as_complex(pairs) * freqs): _rotation(spellings.COMPLEX_PAIRS)}
 )
 
 STRIDED_WRITES = Pattern(
     "strided_writes",
-    _NOT_CUDA,
+    _ALL,
     {
-        writes(new_a, new_b, interleaved=True): adjacent,
-        writes(new_a, new_b, interleaved=False): halves,
+        writes(new_a, new_b, interleaved=True): _rotation(spellings.ADJACENT_BY_PAIR),
+        writes(new_a, new_b, interleaved=False): _rotation(spellings.HALVES_BY_PAIR),
+        adds_to_halves(pairs * cos, (-sin, b), (sin, a)): _rotation(spellings.STACKED_HALVES),
     },
 )
 
-layer_norm = call("layer_norm", "input", "normalized_shape", weight=None, bias=None, eps=1e-5)
-addcmul = call("addcmul", "input", "tensor1", "tensor2")
-weight, bias = (Leaf(label, lambda t: t is None or is_float(t)) for label in ("weight", "bias"))
-axes, eps = (Leaf(label, lambda t: not is_plain(t)) for label in ("axes", "eps"))
+left, right = Leaf("left", _is_column), Leaf("right", _is_column)
+
+MATRIX = Pattern("matrix", _ALL, {left * a + right * b: _rotation(spellings.MATRICES)})
+
+# A rotation looks for the norm before it, so this has no formula of its own.
+QK_NORM = Pattern("qk_norm", _OWN_KERNELS, {})
+
 one = Leaf("one", lambda number: isinstance(number, (int, float)) and number == 1)
-normed, shift = layer_norm(x, axes, weight, bias, eps), Leaf("shift")
-gain = Reshaped("gain", one + Leaf("scale"))
+normed, shift, gain = Leaf("normed"), Leaf("shift"), Reshaped("gain", one + Leaf("scale"))
+shifted = normed * gain + shift, addcmul(shift, normed, gain), addcmul(shift, gain, normed)
 
-ADALAYERNORM = Pattern(
-    "adalayernorm",
-    _NOT_CUDA,
-    {
-        normed * gain + shift: fuse_norm,
-        addcmul(shift, normed, gain): fuse_norm,
-        addcmul(shift, gain, normed): fuse_norm,
-    },
+ADALAYERNORM = Pattern("adalayernorm", _ALL, _modulated(LAYER_NORMS, *shifted))
+ADARMSNORM = Pattern("adarmsnorm", _OWN_KERNELS, _modulated(RMS_NORMS, *shifted, normed * gain))
+
+# A modulated norm looks for the sum before it too. These formulas are for the other norms.
+RESIDUAL_NORM = Pattern("residual_norm", _OWN_KERNELS, dict.fromkeys(NORMS, fuse_residual_norm))
+# On CUDA, Inductor's one elementwise kernel for this already runs at the speed of memory.
+GATED_RESIDUAL = Pattern("gated_residual", ("cpu",), dict.fromkeys(GATED_SUMS, fuse_residual))
+
+PATTERNS = (
+    *(STRIDED_WRITES, HALF, INTERLEAVED, COMPLEX, MATRIX, QK_NORM),
+    *(ADALAYERNORM, ADARMSNORM, RESIDUAL_NORM, GATED_RESIDUAL),
 )
-
-PATTERNS = (HALF, INTERLEAVED, COMPLEX, STRIDED_WRITES, ADALAYERNORM)
+"""In the order in which they are applied. Writes go first, since no match can span one."""

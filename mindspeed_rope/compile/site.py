@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._inductor.pattern_matcher import Match
-from torch.fx import Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..runtime import plans
-from ..runtime.operation import Operation
 from ..runtime.settings import current
-from . import nodes, views
+from . import nodes, terms, views
+from .context import Context
 from .nodes import name, source, value
+from .splice import Replacement
+
+logger = logging.getLogger("mindspeed_rope.compile")
+
+FUSING_DEVICES = ("cuda",)
+"""Where Inductor fuses a formula into its neighbours at the speed of memory. An operator of ours
+between them would add a pass over the tensor, which a faster kernel does not make up for."""
 
 _REPEATABLE = ("cos", "sin")
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Mismatch(Exception):
@@ -29,12 +37,18 @@ class Unfit(Exception):
     """The formula is there, but it stays as it is. The message says why."""
 
 
-class Memory:
-    """What the sites of one graph share."""
-
-    def __init__(self, graph: torch.fx.Graph) -> None:
-        self.effects = {node for node in graph.nodes if not nodes.is_pure(node)}
-        self.prepared: dict[Hashable, Node] = {}
+@contextlib.contextmanager
+def attempt(pattern: str, node: Node) -> Iterator[None]:
+    """Leave the block if a match cannot be replaced, and log the reason."""
+    try:
+        yield
+    except Mismatch:
+        pass
+    except (Unfit, GuardOnDataDependentSymNode) as error:
+        why = error if isinstance(error, Unfit) else "a size depends on data"
+        frames = [line for line in (node.stack_trace or "").splitlines() if 'File "' in line]
+        place = frames[-1].strip() if frames else node.name
+        logger.info("mindspeed_rope: left %s at %s: %s", pattern, place, why)
 
 
 class Site:
@@ -44,20 +58,58 @@ class Site:
     only nodes after the `horizon`, the last one that may have had an effect, can be passed over.
     """
 
-    def __init__(self, match: Match, anchor: Node, memory: Memory, forced: bool) -> None:
-        self.anchor, self.memory, self.forced = anchor, memory, forced
+    def __init__(self, match: Match, anchor: Node, context: Context) -> None:
+        self.anchor, self.context = anchor, context
         self.nodes = set(match.nodes)
-        self.effects = memory.effects - self.nodes
+        self.effects = context.effects - self.nodes
         self.horizon = max((node for node in self.effects if node < anchor), default=None)
         self.leaves: dict[str, Any] = {}
+        self.uses: dict[str, tuple[Any, ...]] = {}
+        """For each label, what stands in each of its places. These all compute the same thing."""
+        self.patterns: tuple[str, ...] = ()
+        self._bind(match)
+
+    def _bind(self, match: Match) -> None:
         for label, found in match.args:
             if self.identity(self.leaves.setdefault(label, found)) != self.identity(found):
                 raise Mismatch
+            self.uses = self.uses | {label: (*self.uses.get(label, ()), found)}
+
+    def extended(self, term: terms.Call, node: Node) -> Iterator[Site]:
+        """Copies of the site that also hold a match of `term`, of which `node` is any cast."""
+        casts = []
+        while nodes.is_cast(node):
+            casts.append(node)
+            node = source(node)
+        for match in terms.matches(term, node):
+            wider = copy.copy(self)
+            wider.nodes, wider.leaves = {*self.nodes, *casts, *match.nodes}, dict(self.leaves)
+            try:
+                wider._bind(match)
+            except Mismatch:
+                continue
+            yield wider
+
+    def claim(self, pattern: str) -> None:
+        """Count the replacement for this pattern, which must be on."""
+        default = self.device in self.context.devices[pattern]
+        if not self.context.switches.get(pattern, default):
+            raise Unfit(f"the pattern is off on {self.device}")
+        self.patterns += (pattern,)
+
+    @property
+    def forced(self) -> bool:
+        """The user wants the replacement even where it may be slower."""
+        return all(self.context.switches.get(pattern) for pattern in self.patterns)
 
     @property
     def result(self) -> Node:
         """The node whose value is to be replaced."""
-        return source(self.anchor) if name(self.anchor) == "setitem" else self.anchor
+        return terms.result_of(self.anchor)
+
+    @property
+    def device(self) -> str:
+        return value(self.result).device.type
 
     def is_recent(self, node: Node) -> bool:
         return self.horizon is None or node > self.horizon
@@ -90,14 +142,14 @@ class Site:
         rest = repr((node.args[1:], node.kwargs)), getattr(value(node), "dtype", None)
         return name(node), self.identity(source(node)), rest
 
-    def follow(self) -> tuple[torch.dtype, Node]:
+    def follow(self, step: Callable[[Node], bool] = views.keeps_all) -> tuple[torch.dtype, Node]:
         """The dtype in which the result is first used, and the node that holds it so.
 
-        That is after any reshapes and the first cast that rounds, if nothing else reads it.
+        That is after any `step`s and the first cast that rounds, if nothing else reads it.
         """
         node, dtype = self.result, value(self.result).dtype
         while value(node).dtype == dtype and (user := self.next_use(node)):
-            if source(user) is not node or not (nodes.is_cast(user) or views.keeps_order(user)):
+            if source(user) is not node or not (nodes.is_cast(user) or step(user)):
                 break
             if value(user).dtype != dtype and not nodes.is_rounding(user):
                 break
@@ -121,88 +173,68 @@ class Site:
         self.nodes |= {last, user}
         self.anchor = user
 
-    def require_kernel(self, operation: Operation, options: Any, tensors: Sequence[Any]) -> None:
-        """The torch back end runs op by op, which is slower than the code being replaced."""
-        if current().backend != "auto" or self.forced:
-            return
-        if not plans.has_kernel(operation, options, tensors):
-            raise Unfit("no kernel serves this dtype and size")
+    def require_alone(self, streams: Sequence[Node], everywhere: bool = False) -> None:
+        """Raise if Inductor could fuse the formula with a neighbour, on a device where that wins.
 
-    def check(self, dtype: torch.dtype) -> None:
-        """Raise unless the matched nodes can give way to one operation with a result in `dtype`."""
+        `streams` are the inputs of full size, which the kernel must find in memory.
+        """
+        if self.forced or not (everywhere or self.device in FUSING_DEVICES):
+            return
+        dtype, last = self.follow()
+        neighbours = [*map(self.context.fusible_producer, streams)]
+        neighbours.append(self.context.fusible_consumer(self.result, last, self.nodes))
+        if neighbour := next(filter(None, neighbours), None):
+            raise Unfit(f"Inductor can fuse it with {neighbour.name}")
+        if any(value(stream).dtype != dtype for stream in streams):
+            raise Unfit("Inductor can fuse it with a change of dtype")
+
+    def _check(self, results: dict[Node, torch.dtype]) -> None:
+        """Raise unless the matched nodes can give way to one operation with these results."""
         for node in self.nodes:
-            if node is not self.anchor and not self.nodes.issuperset(nodes.readers(node)):
+            others = [user for user in nodes.readers(node) if user not in self.nodes]
+            if others and (node not in results or min(others) < self.anchor):
                 raise Unfit(f"its intermediate {node.name} is used elsewhere")
-            if nodes.is_rounding(node) and not nodes.holds(value(node).dtype, dtype):
+            rounded = nodes.is_rounding(node)
+            if rounded and not all(nodes.holds(value(node).dtype, t) for t in results.values()):
                 raise Unfit(f"its intermediate {node.name} is rounded to a narrower dtype")
-            if not self.is_recent(node) or node.meta.get("custom") != self.anchor.meta.get(
-                "custom"
-            ):
+            annotated = node.meta.get("custom") != self.anchor.meta.get("custom")
+            if annotated or not self.is_recent(node):
                 raise Unfit("an in-place operation or a change of mode comes in the middle")
 
-    def replace(self, function: Callable[..., Tensor], inputs: Sequence[Node | None]) -> None:
-        """Put `function(*inputs)` in the result's place.
+    def replace(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Node | None],
+        earlier: Sequence[Node] = (),
+    ) -> None:
+        """Put the tensors of `function(*inputs)` in place of the `earlier` nodes and the result.
 
-        It must have the result's shape and strides. It may have the dtype from `follow`.
+        They must have those nodes' shapes and strides. The last has the dtype from `follow`.
         """
         result, (dtype, last) = self.result, self.follow()
-        self.check(dtype)
-        present = [node for node in inputs if node is not None]
+        results = {node: value(node).dtype for node in earlier} | {result: dtype}
+        self._check(results)
+        replacement = Replacement(function, inputs, trains=value(result).requires_grad)
+        # The torch back end runs op by op, which is slower than the code being replaced.
+        if current().backend == "auto" and not (self.forced or replacement.has_kernels()):
+            raise Unfit("no kernel serves this dtype and size")
+        for node, new in zip(results, replacement.results, strict=True):
+            old = value(node)
+            fits = (new.dtype, new.device) == (results[node], old.device)
+            fits = fits and nodes.same_shape(new.shape, old.shape)
+            if not (fits and views.has_strides(new, old.stride())):
+                raise Unfit("the kernel cannot give its result the same layout")
 
-        def with_gaps(*tensors: Tensor) -> Tensor:
-            given = iter(tensors)
-            return function(*(node and next(given) for node in inputs))
-
-        with torch.set_grad_enabled(value(result).requires_grad):
-            fakes = [value(n).detach().requires_grad_(value(n).requires_grad) for n in present]
-            traced = make_fx(with_gaps, pre_dispatch=True)(*fakes).graph
-        traced.eliminate_dead_code()
-        new, old = source(traced.output_node()).meta["val"], value(result)
-        fits = (new.dtype, new.device) == (dtype, old.device) and nodes.same_shape(
-            new.shape, old.shape
-        )
-        if not (fits and views.has_strides(new, old.stride())):
-            raise Unfit("the kernel cannot give its result the same layout")
-
-        # The reshapes and the cast that follow stay, and that cast now has nothing to do.
-        fused = self._inline(traced, present)
+        # The views and the cast that follow stay, and that cast now has nothing to do.
         with torch.enable_grad():
-            fused.meta["example_value"] = old.to(dtype)
             while last is not result:
                 last.meta["example_value"] = value(last).to(dtype)
                 last = source(last)
-        result.replace_all_uses_with(fused, lambda user: user > self.anchor)
-        self._erase()
-
-    def _inline(self, traced: torch.fx.Graph, inputs: list[Node]) -> Node:
-        """Copy a graph in before the anchor. Sites share the steps that prepare their tables."""
-        graph, prepared = self.anchor.graph, self.memory.prepared
-        copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
-        keys: dict[Node, Hashable] = {
-            node: (self.identity(given), value(given).dtype) for node, given in copies.items()
-        }
-        for node in traced.nodes:
-            if node.op != "call_function":
-                continue
-            key: Any = None
-            ours = getattr(node.target, "namespace", None) == "mindspeed_rope"
-            if not ours and all(used in keys for used in node.all_input_nodes):
-                spelling = repr(map_arg((node.args, node.kwargs), node.all_input_nodes.index))
-                key = keys[node] = node.target, spelling, *map(keys.get, node.all_input_nodes)
-            known = prepared.get(key)
-            if known and self.is_recent(known) and known < self.anchor:
-                copies[node] = known
-                continue
-            with graph.inserting_before(self.anchor):
-                copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {k: self.anchor.meta[k] for k in _PROVENANCE if k in self.anchor.meta}
-            copy.meta["example_value"] = node.meta["val"]
-            if key:
-                prepared[key] = copy
-        return copies[source(traced.output_node())]
-
-    def _erase(self) -> None:
+            for node, fused in zip(results, replacement.insert(self), strict=True):
+                fused.meta["example_value"] = value(node).to(results[node])
+                node.replace_all_uses_with(fused, lambda user: user > self.anchor)
         for node in sorted(self.nodes, reverse=True):
             if not node.users:
-                self.memory.effects.discard(node)
+                self.context.effects.discard(node)
                 node.graph.erase_node(node)
+        self.context.counts.update(self.patterns)

@@ -6,11 +6,13 @@ been spelled anew. These expressions match Dynamo's graph, so one definition ser
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch._inductor.pattern_matcher import FailedMatch, Match, MatchContext, PatternExpr, is_match
 from torch.fx import Node, map_arg
 
@@ -77,6 +79,25 @@ class Reshaped(Term):
         return (_ReshapedExpr(self.label, inner) for inner in self.term.expressions())
 
 
+def matches(term: Call, node: Node) -> Iterator[Match]:
+    """A match that ends at this node, for each order of the term's operands that gives one."""
+    for expression in _expressions(term) if term.read(node) else ():
+        if is_match(match := expression.match(node)):
+            yield match
+
+
+@functools.cache
+def _expressions(term: Call) -> list[PatternExpr]:
+    return list(term.expressions())
+
+
+def result_of(node: Node) -> Node:
+    """The tensor that a formula has made when it ends at this node, which may write into it."""
+    if _accumulations(node):
+        return source(source(node))
+    return source(node) if name(node) == "setitem" else node
+
+
 def call(called: str, *required: str, commutes: bool = False, **optional: Any) -> Callable:
     """A function that makes terms for the operation of this name and these parameters."""
 
@@ -84,6 +105,36 @@ def call(called: str, *required: str, commutes: bool = False, **optional: Any) -
         return arguments(node, *required, **optional) if name(node) == called else None
 
     return lambda *operands: Call(read, operands, commutes)
+
+
+def power(base: Term, exponent: float, function: str) -> Call:
+    """`base ** exponent`, `function(base)`, or for a square also `base * base`."""
+
+    def read(node: Node) -> list[Any] | None:
+        if name(node) == function:
+            return arguments(node, "input")
+        if name(node) == "pow" and (found := arguments(node, "input", "exponent")):
+            return (
+                found[:1] if isinstance(found[1], (int, float)) and found[1] == exponent else None
+            )
+        if name(node) == "mul" and exponent == 2 and (found := arguments(node, "input", "other")):
+            return found[:1] if found[0] is found[1] else None
+        return None
+
+    return Call(read, (base,))
+
+
+def mean(term: Term) -> Call:
+    """The mean along the last axis, which is kept."""
+
+    def read(node: Node) -> list[Any] | None:
+        found = arguments(node, "input", "dim", keepdim=False) if name(node) == "mean" else None
+        if not (found and found[2] is True and nodes.is_plain(node)):
+            return None
+        axes = list(found[1]) if isinstance(found[1], (list, tuple)) else [found[1]]
+        return found[:1] if axes in ([-1], [value(node).dim() - 1]) else None
+
+    return Call(read, (term,))
 
 
 def cat(*parts: Term) -> Call:
@@ -109,25 +160,64 @@ def writes(first: Term, second: Term, *, interleaved: bool) -> Call:
     """A new tensor filled by two assignments, to its halves or to its even and odd channels."""
 
     def read(node: Node) -> list[Any] | None:
-        both = assignments(node)
+        both = _assignments(node)
         if not both:
             return None
         out = value(source(node))
-        places = [
-            views.channels(views.replay(out, [], lambda t, w=write: t[_index(w)]), out)
-            for write in both
-        ]
-        for order in ((0, 1), (1, 0)):
-            a, b = (places[i] for i in order)
-            whole = a and b and nodes.same(a.start, 0) and nodes.same(2 * a.count, out.shape[-1])
-            if a and b and whole and views.is_pairing(a, b, interleaved):
-                return [both[i].args[2] for i in order]
-        return None
+        parts = [views.replay(out, [], lambda t, w=write: t[_index(w)]) for write in both]
+        order = _order_of_parts(out, out.shape[-1], parts, interleaved) if out.dim() else ()
+        return [both[i].args[2] for i in order] or None
 
     return Call(read, (first, second))
 
 
-def assignments(node: Node) -> list[Node]:
+def adds_to_halves(start: Term, first: tuple[Term, Term], second: tuple[Term, Term]) -> Call:
+    """`start`, which is [..., 2, n], after an `addcmul_` of two factors into each [..., 1, n]."""
+
+    def read(node: Node) -> list[Any] | None:
+        steps = _accumulations(node)
+        if not steps:
+            return None
+        out, slices, both = source(steps[0]), steps[:2], steps[2:]
+        parts = [views.replay(value(out), [part], lambda t: t.squeeze(-2)) for part in slices]
+        order = _order_of_parts(value(out), 2 * value(out).shape[-1], parts, interleaved=False)
+        return [out, *(both[i] for i in order)] if order else None
+
+    def factors(node: Node) -> list[Any] | None:
+        found = arguments(node, "input", "tensor1", "tensor2")
+        return found and found[1:]
+
+    return Call(read, (start, *(Call(factors, pair, commutes=True) for pair in (first, second))))
+
+
+def _order_of_parts(
+    out: Tensor, width: nodes.Size, parts: list[Tensor | None], interleaved: bool
+) -> tuple[int, ...]:
+    """Which of two views of `out` holds each pair's a and which its b, or () if they do not."""
+    places = [views.channels(part, out) for part in parts]
+    for order in ((0, 1), (1, 0)):
+        a, b = (places[i] for i in order)
+        whole = a and nodes.same(a.start, 0) and nodes.same(2 * a.count, width)
+        if a and b and whole and views.is_pairing(a, b, interleaved):
+            return order
+    return ()
+
+
+def _accumulations(node: Node) -> list[Node]:
+    """Two slices of a tensor and then the `addcmul_` into each, if `node` is the later of those."""
+    if name(node) != "addcmul_" or not views.is_view(source(node)):
+        return []
+    out = source(source(node))
+    slices = sorted(nodes.readers(out))[:2] if nodes.is_plain(out) and value(out).dim() > 1 else []
+    both = [user for part in slices for user in part.users]
+    if len(slices) != 2 or [source(write) for write in both] != slices or max(both) is not node:
+        return []
+    lone = all(name(write) == "addcmul_" and not write.users for write in both)
+    sliced = all(views.is_view(part) and source(part) is out for part in slices)
+    return slices + both if lone and sliced else []
+
+
+def _assignments(node: Node) -> list[Node]:
     """The first two uses of a new tensor, if they assign to slices and `node` is the second."""
     out = source(node)
     if name(node) != "setitem" or name(out) not in _BUFFERS or not nodes.is_plain(out):
@@ -180,7 +270,7 @@ class _CallExpr(PatternExpr):
             if not is_match(inner):
                 return inner
             match.extend(inner)
-        match.nodes.extend(assignments(node) or [node])
+        match.nodes.extend(_assignments(node) or _accumulations(node) or [node])
         return match
 
 

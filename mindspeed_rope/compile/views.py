@@ -19,7 +19,7 @@ from .nodes import Size, known_same, name, same, source, value
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "rearrange"}
 _VIEWS = RESHAPES | {
     *("getitem", "narrow", "select", "chunk", "split", "tensor_split", "unbind"),
-    *("squeeze", "unsqueeze", "transpose", "permute"),
+    *("squeeze", "unsqueeze", "transpose", "swapaxes", "swapdims", "movedim", "permute"),
 }
 
 
@@ -45,14 +45,16 @@ def is_view(node: Any) -> bool:
     return name(node).endswith("_as") or not any(isinstance(v, Tensor) for v in others)
 
 
+def keeps_all(node: Any) -> bool:
+    """Whether the node rearranges all the elements of its first argument."""
+    plain = is_view(node) and nodes.is_plain(node) and nodes.is_plain(source(node))
+    return plain and same(value(node).numel(), value(source(node)).numel())
+
+
 def keeps_order(node: Any) -> bool:
     """Whether the node is a reshape of its first argument."""
-    if not (is_view(node) and nodes.is_plain(node) and nodes.is_plain(source(node))):
-        return False
-    found = replay(value(source(node)), [node])
-    if found is None or not same(found.numel(), value(source(node)).numel()):
-        return False
-    return has_strides(found, contiguous_strides(found.shape))
+    found = replay(value(source(node)), [node]) if keeps_all(node) else None
+    return found is not None and has_strides(found, contiguous_strides(found.shape))
 
 
 def replay(base: Tensor, chain: Sequence[Node], last: Callable = lambda t: t) -> Tensor | None:

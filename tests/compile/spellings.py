@@ -123,6 +123,32 @@ def strided_writes_of_halves(x, cos, sin):
     return out
 
 
+def pairs_to_halves(x, cos, sin):
+    a, b, (cos, sin) = x[..., 0::2], x[..., 1::2], narrow(cos, sin)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+def added_to_halves(x, cos, sin, first=0, sign=-1, between=lambda out: None, **scaled):
+    """The defaults make it a rotation."""
+    halves, (cos, sin) = x.unflatten(-1, (2, -1)), narrow(cos[..., None, :], sin[..., None, :])
+    a, b = halves.chunk(2, -2)
+    out = halves * cos
+    out.narrow(-2, 1 - first, 1).addcmul_(a, sin)
+    seen = between(out)
+    out.narrow(-2, first, 1).addcmul_(-sin if sign < 0 else sin, b, **scaled)
+    return (out if seen is None else out + seen).flatten(-2)
+
+
+def matrices(cos, sin):
+    """Four different entries for each pair, so not rotations."""
+    return torch.stack((cos, sin), -1).unflatten(-2, (-1, 2))
+
+
+def matrix_product(x, cos, sin):
+    pairs, both = x.reshape(*x.shape[:-1], -1, 1, 2), matrices(cos, sin)
+    return (pairs[..., 1] * both[..., 1] + both[..., 0] * pairs[..., 0]).flatten(-2)
+
+
 ROTATIONS = {
     "half": [
         half_chunk,
@@ -141,9 +167,11 @@ ROTATIONS = {
         interleaved_in_fp32,
         interleaved_slices,
         interleaved_two_parts,
+        pairs_to_halves,
     ],
     "complex": [complex_product, complex_conjugate_in_fp64, complex_partial],
-    "strided_writes": [strided_writes, strided_writes_of_halves],
+    "strided_writes": [strided_writes, strided_writes_of_halves, added_to_halves],
+    "matrix": [matrix_product],
 }
 
 
@@ -197,3 +225,23 @@ NORMS = [
     norm_four_axes,
     norm_two_axes,
 ]
+
+
+def rms(x, eps=1e-3):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+
+def rms_builtin(x, scale, shift):
+    return F.rms_norm(x, x.shape[-1:], shift[0]) * (1 + scale[:, None]) + shift[:, None]
+
+
+def rms_by_hand(x, scale, shift):
+    unit = (1e-3 + torch.mean(x * x, dim=[2], keepdim=True)) ** -0.5 * x
+    return torch.addcmul(shift[:, None], 1 + scale[:, None], unit)
+
+
+def rms_without_shift(x, scale, shift):
+    return shift[0] * (x * x.square().mean(-1, True).add(1e-3).rsqrt()) * (1 + scale[:, None])
+
+
+RMS_NORMS = [rms_builtin, rms_by_hand, rms_without_shift]

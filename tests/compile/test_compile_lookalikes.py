@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.compile import spellings
 from tests.compile.compiling import fused, matching, norm_inputs, passes, rope_inputs
-from tests.compile.spellings import narrow, norm, turn_halves, turn_pairs
+from tests.compile.spellings import narrow, norm, rms, turn_halves, turn_pairs
 
 ROTATIONS, NORMS = [], []
 
@@ -233,6 +233,44 @@ def writes_over_the_input(x, cos, sin):
 
 
 @listed(ROTATIONS)
+def pairs_to_halves_exchanged(x, cos, sin):
+    a, b, (cos, sin) = x[..., 1::2], x[..., 0::2], narrow(cos, sin)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+@listed(ROTATIONS)
+def added_to_the_wrong_halves(x, cos, sin):
+    return spellings.added_to_halves(x, cos, sin, first=1)
+
+
+@listed(ROTATIONS)
+def added_without_a_sign(x, cos, sin):
+    return spellings.added_to_halves(x, cos, sin, sign=1)
+
+
+@listed(ROTATIONS)
+def added_with_a_factor(x, cos, sin):
+    return spellings.added_to_halves(x, cos, sin, value=2)
+
+
+@listed(ROTATIONS)
+def added_and_read_midway(x, cos, sin):
+    return spellings.added_to_halves(x, cos, sin, between=torch.sin)
+
+
+@listed(ROTATIONS)
+def matrix_of_one_member(x, cos, sin):
+    a, both = x[..., ::2, None], spellings.matrices(cos, sin)
+    return both[..., 0] * a + both[..., 1] * a
+
+
+@listed(ROTATIONS)
+def matrix_of_halves(x, cos, sin):
+    (a, b), both = x[..., None].chunk(2, -2), spellings.matrices(cos, sin)
+    return both[..., 0] * a + both[..., 1] * b
+
+
+@listed(ROTATIONS)
 def under_vmap(x, cos, sin):
     return torch.vmap(spellings.half_chunk, (0, None, None))(x, cos[0], sin[0])
 
@@ -294,6 +332,60 @@ def norm_input_overwritten(x, scale, shift):
     normed = norm(x)
     x.mul_(x)
     return normed * (1 + scale[:, None]) + shift[:, None]
+
+
+def modulated(normed, scale, shift):
+    return normed * (1 + scale[:, None]) + shift[:, None]
+
+
+@listed(NORMS)
+def rms_along_tokens(x, scale, shift):
+    return modulated(x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3), scale, shift)
+
+
+@listed(NORMS)
+def rms_of_another_tensor(x, scale, shift):
+    return modulated(x * torch.rsqrt(x.flip(0).pow(2).mean(-1, True) + 1e-3), scale, shift)
+
+
+@listed(NORMS)
+def rms_of_fourth_powers(x, scale, shift):
+    return modulated(x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-3), scale, shift)
+
+
+@listed(NORMS)
+def rms_with_detached_statistics(x, scale, shift):
+    return modulated(x * torch.rsqrt(x.detach().pow(2).mean(-1, True) + 1e-3), scale, shift)
+
+
+@listed(NORMS)
+def rms_with_a_tensor_for_eps(x, scale, shift):
+    return modulated(rms(x, scale[0].abs()), scale, shift)
+
+
+@listed(NORMS)
+def rms_with_one_weight_for_all_channels(x, scale, shift):
+    return modulated(rms(x) * scale[0, :1], scale, shift)
+
+
+@listed(NORMS)
+def rms_with_a_zero_centered_weight(x, scale, shift):
+    return rms(x) * (1 + scale[0])
+
+
+@listed(NORMS)
+def residual_of_a_branch_that_inductor_computes(x, scale, shift):
+    return x + scale[:, None] * x.sin()
+
+
+@listed(NORMS)
+def residual_with_a_gate_for_each_token(x, scale, shift):
+    return x + x[..., :1] * F.linear(x, scale.repeat(16, 1))
+
+
+@listed(NORMS)
+def ungated_residual_with_a_plain_norm(x, scale, shift):
+    return norm(x + F.linear(x, scale.repeat(16, 1)))
 
 
 @pytest.mark.parametrize("function", ROTATIONS + NORMS, ids=lambda function: function.__name__)

@@ -21,6 +21,7 @@ from tests.targets import counting
 
 EVERY = [(name, f) for name, functions in spellings.ROTATIONS.items() for f in functions]
 EVERY += [("adalayernorm", function) for function in spellings.NORMS]
+EVERY += [("adarmsnorm", function) for function in spellings.RMS_NORMS]
 MAIN = [
     ("half", spellings.half_head_first),
     ("interleaved", spellings.interleaved_in_fp32),
@@ -35,7 +36,7 @@ def each(pairs):
 
 
 def inputs_for(pattern, dtype=torch.float32, batch=2, tokens=16):
-    if pattern == "adalayernorm":
+    if pattern.startswith("ada"):
         return norm_inputs(dtype, (batch, tokens, 32))
     return rope_inputs(dtype, shape=(batch, tokens, 4, 64))
 
