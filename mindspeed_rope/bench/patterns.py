@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..compile import backend
-from ..compile.patterns import PATTERNS
 from .case import OURS, Case, Plan, Run, compiled, contenders
 
 Rope = Callable[..., Tensor]
@@ -45,36 +45,118 @@ def _strided_writes(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return y
 
 
+def _pairs_to_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """As in DeepSeek-V3."""
+    even, odd, cos, sin = x[..., 0::2], x[..., 1::2], *(t.chunk(2, -1)[0] for t in (cos, sin))
+    return torch.cat((even * cos - odd * sin, odd * cos + even * sin), -1)
+
+
+def _added_to_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """As in LTX-2."""
+    halves, cos, sin = x.unflatten(-1, (2, -1)).float(), *(t[..., None, ::2] for t in (cos, sin))
+    y = halves * cos
+    y[..., :1, :].addcmul_(-sin, halves[..., 1:, :])
+    y[..., 1:, :].addcmul_(sin, halves[..., :1, :])
+    return y.flatten(-2).to(x.dtype)
+
+
+def _matrix(x: Tensor, matrices: Tensor) -> Tensor:
+    """As in Flux's reference code."""
+    pairs = x.float().unflatten(-1, (-1, 1, 2))
+    y = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
+    return y.reshape(x.shape).type_as(x)
+
+
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    """As in Qwen3."""
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def _qk_norm(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor) -> Tensor:
+    return _half(_rms_norm(x, weight), cos, sin)
+
+
+def _qk_norm_across_heads(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor) -> Tensor:
+    """As in Wan."""
+    normed = F.rms_norm(x.flatten(2), weight.shape, weight, 1e-6)
+    return _strided_writes(normed.view(x.shape), cos, sin)
+
+
 def _adalayernorm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale[:, None]) + shift[:, None]
 
 
+def _adarmsnorm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale[:, None]) + shift[:, None]
+
+
+def _gated_residual(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
+    return x + gate[:, None] * branch
+
+
+def _residual_norm(x: Tensor, branch: Tensor, gate: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    x = _gated_residual(x, branch, gate)
+    return x, _adalayernorm(x, *others)
+
+
+# A name's first word is its pattern.
 _ROPES: dict[str, Rope] = {
     "half": _half,
     "interleaved": _interleaved,
+    "interleaved to halves": _pairs_to_halves,
     "complex": _complex,
     "strided_writes": _strided_writes,
+    "strided_writes by addcmul_": _added_to_halves,
+    "matrix": _matrix,
+    "qk_norm": _qk_norm,
+    "qk_norm across heads": _qk_norm_across_heads,
 }
+# With how many inputs each takes that are [B,S,H], and how many that are [B,H].
+_NORMS: dict[str, tuple[Callable[..., Any], int, int]] = {
+    "adalayernorm": (_adalayernorm, 1, 2),
+    "adarmsnorm": (_adarmsnorm, 1, 2),
+    "gated_residual": (_gated_residual, 2, 1),
+    "residual_norm": (_residual_norm, 2, 3),
+}
+_BLOCKS = (
+    "half",
+    "interleaved",
+    "complex",
+    "strided_writes",
+    "matrix",
+    "adalayernorm",
+    "adarmsnorm",
+)
+_FULL_ONLY = (
+    "interleaved to halves",
+    "strided_writes by addcmul_",
+    "matrix",
+    "qk_norm across heads",
+)
 
 
 def cases(plan: Plan) -> Iterator[Case]:
     """Inductor takes seconds to compile a case, so the sample has few blocks, for inference."""
-    dtypes = (torch.bfloat16, torch.float32) if plan.full else (torch.bfloat16,)
     scale = 1 if plan.device.type == "cpu" else 4
-    for pattern, dtype in itertools.product((*_ROPES, "adalayernorm"), dtypes):
+    for what, dtype in itertools.product((*_ROPES, *_NORMS), (torch.bfloat16, torch.float32)):
+        sampled = what not in _FULL_ONLY if dtype == torch.bfloat16 else what == "complex"
+        if not (plan.full or sampled):
+            continue
         head_size = plan.rng.choice((64, 128))
         region = (1, 64 * scale * plan.rng.randint(16, 48), plan.rng.randint(12, 24), head_size)
         block = (1, 64 * scale * plan.rng.randint(4, 8), 768 * scale // head_size, head_size)
         passes = (False, True) if plan.full else (True,)
         for backward in passes:
-            build = _norm_alone if pattern == "adalayernorm" else partial(_rope_alone, pattern)
-            group = "compiled AdaLayerNorm" if pattern == "adalayernorm" else "compiled RoPE"
-            name = _name(pattern, region, dtype, backward)
+            build = partial(_norm_alone if what in _NORMS else _rope_alone, what)
+            group = "compiled norms" if what in _NORMS else "compiled RoPE"
+            name = _name(what, region, dtype, backward)
             yield Case(group, name, partial(build, region, dtype, plan.device, backward))
-        if plan.full or pattern in ("half", "adalayernorm"):
-            for backward in passes if plan.full else (False,):
-                name = _name(f"block with {pattern}", block, dtype, backward)
-                make = partial(_block, pattern, block, dtype, plan.device, backward)
+        if what in (_BLOCKS if plan.full else ("half", "adalayernorm")):
+            shapes = [block, (1, 32, *block[2:])] if plan.full else [block]
+            for shape, backward in itertools.product(shapes, passes if plan.full else (False,)):
+                name = _name(f"block with {what}", shape, dtype, backward)
+                make = partial(_block, what, shape, dtype, plan.device, backward)
                 yield Case("compiled blocks", name, make)
 
 
@@ -83,46 +165,54 @@ def _name(what: str, shape: tuple[int, ...], dtype: torch.dtype, backward: bool)
     return f"{what} {'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')} {passes}"
 
 
-def _tables(pattern: str, shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, ...]:
+def _tables(what: str, shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, ...]:
+    """All that a rotation takes besides x."""
     angles = torch.rand(1, shape[1], 1, shape[3] // 2, device=like.device) * 6
-    if pattern == "complex":
-        return (torch.polar(torch.ones_like(angles), angles),)
-    if pattern == "half":
-        angles = angles.repeat(1, 1, 1, 2)
-        return angles.cos().to(like.dtype), angles.sin().to(like.dtype)
-    angles = angles.repeat_interleave(2, -1)
-    return angles.cos(), angles.sin()
+    cos, sin = angles.cos(), angles.sin()
+    if what == "complex":
+        return (torch.complex(cos, sin),)
+    if what == "matrix":
+        return (torch.stack((cos, -sin, sin, cos), -1).unflatten(-1, (2, 2)),)
+    if what in ("half", "interleaved to halves", "qk_norm"):
+        tables = [table.repeat(1, 1, 1, 2).to(like.dtype) for table in (cos, sin)]
+    else:
+        tables = [table.repeat_interleave(2, -1) for table in (cos, sin)]
+    if what.startswith("qk_norm"):
+        tables.append(like.new_empty(shape[3] * (1 if what == "qk_norm" else shape[2])).uniform_())
+    return tuple(tables)
 
 
 def _both(
-    function: Callable[..., object], inputs: list[Tensor], backward: bool, copy: bool = True
+    function: Callable[..., object], inputs: list[Tensor], backward: bool, alone: str | None = None
 ) -> dict[str, Run]:
-    # Every pattern is on, to show what it would do on a device where it is off by default.
-    options = {f"mindspeed_rope.{pattern.name}": True for pattern in PATTERNS}
+    """A block gets the defaults. A pattern that stands `alone` is on, whatever the device."""
+    options = {f"mindspeed_rope.{alone.split()[0]}": True} if alone else {}
     ours = compiled(function, backend=backend, options=options)
     functions = {OURS: ours, "torch.compile": compiled(function)}
-    return contenders(functions, inputs, backward=backward, copy=copy)
+    return contenders(functions, inputs, backward=backward, copy=bool(alone))
 
 
 def _rope_alone(
-    pattern: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, backward: bool
+    what: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, backward: bool
 ) -> dict[str, Run]:
     inputs = [torch.randn(shape, dtype=dtype, device=device) for _ in "qk"]
-    rope, tables = _ROPES[pattern], _tables(pattern, shape, inputs[0])
-    return _both(lambda q, k: (rope(q, *tables), rope(k, *tables)), inputs, backward)
+    rope, tables = _ROPES[what], _tables(what, shape, inputs[0])
+    return _both(lambda q, k: (rope(q, *tables), rope(k, *tables)), inputs, backward, what)
 
 
 def _norm_alone(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, backward: bool
+    what: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, backward: bool
 ) -> dict[str, Run]:
-    x = torch.randn(shape, dtype=dtype, device=device).flatten(2)
-    return _both(_adalayernorm, [x, *(torch.randn_like(x[:, 0]) for _ in "ab")], backward)
+    function, large, small = _NORMS[what]
+    inputs = [torch.randn(shape, dtype=dtype, device=device).flatten(2) for _ in range(large)]
+    inputs += [torch.randn_like(inputs[0][:, 0]) for _ in range(small)]
+    return _both(function, inputs, backward, what)
 
 
 def _block(
     pattern: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, backward: bool
 ) -> dict[str, Run]:
-    """A transformer block whose only pattern is this one, with the neighbours that Inductor
+    """A transformer block with this pattern, and with the neighbours that either compiler
     could fuse it with: a norm of each head before RoPE, and residual sums before the norms."""
     x = torch.randn(shape, dtype=dtype, device=device).flatten(2)
     hidden = x.shape[-1]
@@ -132,8 +222,8 @@ def _block(
     tables, head_gain = _tables(pattern, shape, x), x.new_ones(shape[-1])
 
     def norm(x: Tensor) -> Tensor:
-        if pattern == "adalayernorm":
-            return _adalayernorm(x, scale, shift)
+        if pattern in _NORMS:
+            return _NORMS[pattern][0](x, scale, shift)
         return F.rms_norm(x, (hidden,), scale[0] + 1, 1e-6)
 
     def block(x: Tensor) -> Tensor:
@@ -147,4 +237,4 @@ def _block(
         x = x + gate * F.linear(mixed.transpose(1, 2).flatten(2), weights[3])
         return x + gate * F.linear(F.silu(F.linear(norm(x), weights[4])), weights[5])
 
-    return _both(block, [x], backward, copy=False)
+    return _both(block, [x], backward)

@@ -13,6 +13,15 @@ from ..runtime.operation import Layout
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 
+def surely(condition: bool | torch.SymBool) -> bool:
+    """A comparison of sizes. One that a tracer cannot decide, as they depend on data, is false."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental import symbolic_shapes  # Slow to import, and loaded by any tracer.
+
+    return getattr(symbolic_shapes, "guard_or_false", bool)(condition)  # Since torch 2.8.
+
+
 def check_float(name: str, value: object, like: Tensor | Layout | None = None) -> None:
     """`value` is a float tensor, or the layout of one, on the device of `like`."""
     if not isinstance(value, (Tensor, Layout)):
@@ -40,7 +49,7 @@ def check_broadcast(name: str, have: Sequence[int], want: Sequence[int], skip: i
             f"the input's {list(want)}"
         )
     for axis in range(skip - len(have), -1):
-        if have[axis] != want[axis] and have[axis] != 1:
+        if not (surely(have[axis] == 1) or have[axis] == want[axis]):
             raise ParametersInvalid(
                 f"{name} has shape {list(have)}, which does not broadcast to the input's "
                 f"{list(want)}: its axis {len(have) + axis} must be {want[axis]} or 1"

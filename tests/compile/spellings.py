@@ -128,14 +128,14 @@ def pairs_to_halves(x, cos, sin):
     return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
 
 
-def added_to_halves(x, cos, sin, first=0, sign=-1, between=lambda out: None, **scaled):
+def added_to_halves(x, cos, sin, first=0, sign=-1, between=lambda out: None):
     """The defaults make it a rotation."""
     halves, (cos, sin) = x.unflatten(-1, (2, -1)), narrow(cos[..., None, :], sin[..., None, :])
     a, b = halves.chunk(2, -2)
     out = halves * cos
     out.narrow(-2, 1 - first, 1).addcmul_(a, sin)
     seen = between(out)
-    out.narrow(-2, first, 1).addcmul_(-sin if sign < 0 else sin, b, **scaled)
+    out.narrow(-2, first, 1).addcmul_(-sin if sign < 0 else sin, b)
     return (out if seen is None else out + seen).flatten(-2)
 
 

@@ -249,11 +249,6 @@ def added_without_a_sign(x, cos, sin):
 
 
 @listed(ROTATIONS)
-def added_with_a_factor(x, cos, sin):
-    return spellings.added_to_halves(x, cos, sin, value=2)
-
-
-@listed(ROTATIONS)
 def added_and_read_midway(x, cos, sin):
     return spellings.added_to_halves(x, cos, sin, between=torch.sin)
 

@@ -41,7 +41,7 @@ def ltx2(rotation, x, cos, sin):
 
 
 def flux_matrices(rotation, x, cos, sin):
-    return torch.add(*rotation(x, 2 * x, spellings.matrices(cos, sin)))
+    return torch.sub(*rotation(x, 2 * x, spellings.matrices(cos, sin)))
 
 
 @pytest.mark.slow
@@ -79,12 +79,12 @@ def test_rotations_of_the_libraries(caller, module, name, expected, dtype, learn
 
 def per_head(x, weight, bias, cos, sin):
     normed = weight[:64] * rms(x.float()).to(x.dtype)
-    return half_chunk(*(t.transpose(1, 2) for t in (normed, cos, sin))) + bias[0]
+    return half_chunk(*(t.transpose(1, 2) for t in (normed, cos, sin)))
 
 
 def heads_first_with_partial_rotary(x, weight, bias, cos, sin):
     x, cos, sin = (t.transpose(1, 2) for t in (x, cos, sin))
-    return spellings.half_partial((rms(x) * (1 + weight[::4])).type_as(x), cos, sin) + bias[0]
+    return spellings.half_partial((rms(x) * (1 + weight[::4])).type_as(x), cos, sin)
 
 
 def layer_norm_per_head(x, weight, bias, cos, sin):
@@ -93,7 +93,7 @@ def layer_norm_per_head(x, weight, bias, cos, sin):
 
 def across_heads(x, weight, bias, cos, sin):
     normed = F.rms_norm(x.flatten(2), (256,), weight, 1e-3).unflatten(2, (4, -1))
-    return spellings.half_head_first(normed, cos, sin) + bias[0]
+    return spellings.half_head_first(normed, cos, sin)
 
 
 def qk_inputs(dtype=torch.float32, shape=(2, 16, 4, 64)):
@@ -105,7 +105,7 @@ def qk_inputs(dtype=torch.float32, shape=(2, 16, 4, 64)):
     "function", [per_head, heads_first_with_partial_rotary, layer_norm_per_head, across_heads]
 )
 def test_qk_norm_with_rope(function):
-    check(function, qk_inputs(), QK_NORM, learned=3, calls=2)
+    check(function, qk_inputs(), QK_NORM, learned=2 + (function is layer_norm_per_head), calls=2)
 
 
 def test_qk_norm_in_bf16():

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import ParametersInvalid
 from ...runtime.operation import Layout, Output
-from ..checks import check_broadcast, check_float
+from ..checks import check_broadcast, check_float, surely
 from . import positions, regions
 from .regions import Shape
 from .spec import (
@@ -101,7 +101,7 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
         position_layout.shape[0] - 1 if packed else 0,
         head_axis,
         (*results, *(parameter_grads if backward else ())),
-        0 in sizes,
+        any(surely(size == 0) for size in sizes),
         None if backward else positions.value_check(options, position_layout, like, table_rows),
     )
 
@@ -183,7 +183,9 @@ def _head_axis(options: Options, inputs: Sequence[Shape], tables: Sequence[Layou
     if options.region.head_axis:
         return options.region.head_axis
     rank = len(inputs[0])
-    axes = [axis for axis in range(-2, -rank - 1, -1) if all(t.shape[axis] == 1 for t in tables)]
+    axes = [
+        axis for axis in range(-2, -rank - 1, -1) if all(surely(t.shape[axis] == 1) for t in tables)
+    ]
     if options.positions.kind != "broadcast" and -rank in axes:
         axes.remove(-rank)
     for axis in axes:
@@ -191,7 +193,7 @@ def _head_axis(options: Options, inputs: Sequence[Shape], tables: Sequence[Layou
             return axis
     for axis in axes:
         # The first axis mostly counts tokens, which a spec must not hold. [N,S,D] is the exception.
-        if inputs[0][axis] > 1 and (axis > -rank or (rank == 3 and -2 not in axes)):
+        if surely(inputs[0][axis] > 1) and (axis > -rank or (rank == 3 and -2 not in axes)):
             return axis
     return None
 
@@ -271,7 +273,9 @@ def _token_entries(entries: Sequence[int], head_axis: int | None, pad: int) -> t
 
 
 def _view(tensor: int, layout: Layout, head_axis: int | None) -> View:
-    steps = [0 if n == 1 else step for n, step in zip(layout.shape, layout.strides, strict=True)]
+    steps = [
+        0 if surely(n == 1) else step for n, step in zip(layout.shape, layout.strides, strict=True)
+    ]
     head = steps[head_axis] if head_axis else 0
     channel = 1 if layout.shape[-1] == 1 else layout.strides[-1]
     return View(tensor, 0, _token_entries(steps, head_axis, 0), 0, head, channel)
