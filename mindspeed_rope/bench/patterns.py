@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compile import backend
+from ..compile.patterns import PATTERNS
 from .case import OURS, Case, Plan, Run, compiled, contenders
 
 Rope = Callable[..., Tensor]
@@ -133,6 +134,7 @@ _FULL_ONLY = (
     "strided_writes by addcmul_",
     "matrix",
     "qk_norm across heads",
+    "gated_residual",
 )
 
 
@@ -185,8 +187,9 @@ def _tables(what: str, shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, ..
 def _both(
     function: Callable[..., object], inputs: list[Tensor], backward: bool, alone: str | None = None
 ) -> dict[str, Run]:
-    """A block gets the defaults. A pattern that stands `alone` is on, whatever the device."""
-    options = {f"mindspeed_rope.{alone.split()[0]}": True} if alone else {}
+    """The defaults, but a pattern that stands `alone` is on even where the device has it off."""
+    off = [p.name for p in PATTERNS if inputs[0].device.type not in p.devices]
+    options = {f"mindspeed_rope.{name}": True for name in off if name in (alone or "").split()}
     ours = compiled(function, backend=backend, options=options)
     functions = {OURS: ours, "torch.compile": compiled(function)}
     return contenders(functions, inputs, backward=backward, copy=bool(alone))

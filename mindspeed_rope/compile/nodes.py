@@ -27,6 +27,7 @@ _SYNONYMS = {
     "concatenate": "cat",
 }
 _COPIES = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
+BUFFERS = {"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"}
 # Functions that write to an argument, and whose names do not end in "_".
 _ASSIGNMENTS = {
     *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")),
@@ -118,6 +119,8 @@ def readers(node: Node) -> list[Node]:
 def _reads_only_metadata(user: Node, node: Node) -> bool:
     if name(user) in ("type_as", "view_as", "reshape_as", "expand_as"):
         return source(user) is not node
+    if name(user) in BUFFERS:
+        return True
     if name(user) == "getattr":
         return str(user.args[1]) == "shape"
     return name(user) in ("size", "numel") or user.target is torch.ops.aten.sym_size.int

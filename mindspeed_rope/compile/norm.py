@@ -43,11 +43,10 @@ def fuse_residual_norm(site: Site, pattern: str) -> None:
 
 
 def fuse_residual(site: Site, pattern: str) -> None:
-    streams = _streams(site, site.result)
+    _check_sum(site, site.result)
     site.claim(pattern)
     if current().rounding == "eager":
         raise Unfit('no kernel for it has rounding="eager"')
-    site.require_alone(streams, everywhere=True)
     _replace(site, None)
 
 
@@ -55,10 +54,10 @@ def _fuse_with_sum(site: Site, norm: FoundNorm, forms: tuple[Call, ...]) -> None
     refusal: Exception = Mismatch()
     for wider in (w for form in forms for w in site.extended(form, site.leaves["rows"])):
         try:
-            streams = _streams(wider, norm.x)
+            _check_sum(wider, norm.x)
             wider.claim("residual_norm")
             residual = _take_casts(wider, norm.x)
-            wider.require_alone(streams, everywhere="gain" not in wider.leaves)
+            wider.require_alone(_streams(wider), everywhere="gain" not in wider.leaves)
             return _replace(wider, norm, residual)
         except Mismatch:
             pass
@@ -67,16 +66,16 @@ def _fuse_with_sum(site: Site, norm: FoundNorm, forms: tuple[Call, ...]) -> None
     raise refusal
 
 
-def _streams(site: Site, total: Node) -> list[Node]:
+def _check_sum(site: Site, total: Node) -> None:
+    shape, gate = value(total).shape, site.leaves.get("gate")
+    full = all(same_shape(value(site.leaves[label]).shape, shape) for label in ("skip", "branch"))
+    if not (shape and full and (gate is None or nodes.broadcasts(value(gate).shape, shape))):
+        raise Mismatch
+
+
+def _streams(site: Site) -> list[Node]:
     """The operands of a residual sum that Inductor might never write to memory."""
     skip, branch = (site.uncast(site.leaves[label]) for label in ("skip", "branch"))
-    shape, gate = value(total).shape, site.leaves.get("gate")
-    if not (shape and same_shape(value(skip).shape, shape)):
-        raise Mismatch
-    if not same_shape(value(branch).shape, shape):
-        raise Mismatch
-    if gate and not nodes.broadcasts(value(gate).shape, shape):
-        raise Mismatch
     # The residual stream is in memory if the branch was computed from it.
     return [branch] if min(nodes.readers(skip)) < branch else [skip, branch]
 

@@ -101,8 +101,8 @@ ADARMSNORM = Pattern("adarmsnorm", _OWN_KERNELS, _modulated(RMS_NORMS, *shifted,
 
 # A modulated norm looks for the sum before it too. These formulas are for the other norms.
 RESIDUAL_NORM = Pattern("residual_norm", _OWN_KERNELS, dict.fromkeys(NORMS, fuse_residual_norm))
-# On CUDA, Inductor's one elementwise kernel for this already runs at the speed of memory.
-GATED_RESIDUAL = Pattern("gated_residual", ("cpu",), dict.fromkeys(GATED_SUMS, fuse_residual))
+# Inductor's one elementwise loop for this already runs at the speed of memory.
+GATED_RESIDUAL = Pattern("gated_residual", (), dict.fromkeys(GATED_SUMS, fuse_residual))
 
 PATTERNS = (
     *(STRIDED_WRITES, HALF, INTERLEAVED, COMPLEX, MATRIX, QK_NORM),

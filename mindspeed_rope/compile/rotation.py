@@ -71,10 +71,17 @@ def fuse_rotation(site: Site, pattern: str, spelling: Spelling) -> None:
         if "freqs" not in leaves:
             wider.require_alone([heads.norm.x])
         return _replace(wider, spelling, found, heads)
-    # Inductor generates no code for complex numbers, so it has nothing to fuse them with.
-    if "freqs" not in leaves:
+    if "freqs" not in leaves:  # Inductor generates no code for complex numbers, so fuses none.
         site.require_alone([found.base])
+    elif not site.forced and site.device != "npu" and _is_one_pass(site, found, shape):
+        raise Unfit("torch's complex product is one pass over memory in this dtype")
     _replace(site, spelling, found, None)
+
+
+def _is_one_pass(site: Site, found: Input, shape: Shape) -> bool:
+    """Whether a complex product has no cast or tail that a kernel could take in."""
+    dtypes = {value(found.base).dtype, value(site.result).dtype, site.follow()[0]}
+    return len(dtypes) == 1 and same(found.size, shape[-1])
 
 
 def _tables(site: Site) -> list[Node]:

@@ -159,7 +159,8 @@ class Site:
     def next_use(self, node: Node) -> Node | None:
         """The only reader of a node, if nothing with an effect comes between the anchor and it."""
         # `other.type_as(node)` reads no numbers, but would see a narrowed dtype.
-        readers = {*nodes.readers(node), *(u for u in node.users if name(u) == "type_as")}
+        lenders = (u for u in node.users if name(u) == "type_as" or name(u) in nodes.BUFFERS)
+        readers = {*nodes.readers(node), *lenders}
         users = [user for user in readers if user not in self.nodes]
         if len(users) != 1 or any(self.anchor < node <= users[0] for node in self.effects):
             return None
@@ -233,7 +234,7 @@ class Site:
             for node, fused in zip(results, replacement.insert(self), strict=True):
                 fused.meta["example_value"] = value(node).to(results[node])
                 node.replace_all_uses_with(fused, lambda user: user > self.anchor)
-        for node in sorted(self.nodes, reverse=True):
+        for node in sorted({*self.nodes, result}, reverse=True):
             if not node.users:
                 self.context.effects.discard(node)
                 node.graph.erase_node(node)

@@ -22,9 +22,6 @@ from .nodes import arguments, name, source, value
 Reader = Callable[[Node], list[Any] | None]
 """The operands of a node, or None if it is another operation."""
 
-_BUFFERS = {f"{kind}{like}" for kind in ("empty", "zeros") for like in ("", "_like")}
-_BUFFERS |= {"new_empty", "new_zeros"}
-
 
 class Term:
     def expressions(self) -> Iterator[PatternExpr]:
@@ -220,7 +217,7 @@ def _accumulations(node: Node) -> list[Node]:
 def _assignments(node: Node) -> list[Node]:
     """The first two uses of a new tensor, if they assign to slices and `node` is the second."""
     out = source(node)
-    if name(node) != "setitem" or name(out) not in _BUFFERS or not nodes.is_plain(out):
+    if name(node) != "setitem" or name(out) not in nodes.BUFFERS or not nodes.is_plain(out):
         return []
     both = sorted(nodes.readers(out))[:2]
     for write in both:

@@ -21,6 +21,7 @@ from .settings import in_force
 from .torch_private import dispatch_modes, dual_level, graph_task, jit_tracing, transforms_active
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN_SET = frozenset(_PLAIN)
 _counts: defaultdict[str, int] = defaultdict(int)
 _library = torch.library.Library("mindspeed_rope", "FRAGMENT")
 
@@ -195,8 +196,10 @@ def register(operation: Operation) -> Operation:
     operator = getattr(torch.ops.mindspeed_rope, operation.name).default
 
     def kernel(*args: Any) -> Tensors:
-        with torch.no_grad():
-            return run(operation, args[count + 1 :], args[count], args[:count], in_operator=True)
+        if torch.is_grad_enabled():  # A compiled graph has it off, and so skips the context's cost.
+            with torch.no_grad():
+                return kernel(*args)
+        return run(operation, args[count + 1 :], args[count], args[:count], in_operator=True)
 
     def fake(*args: Any) -> list[Tensor]:
         call = plans.describe(operation, args[count + 1 :], args[:count])
@@ -206,7 +209,7 @@ def register(operation: Operation) -> Operation:
     def with_autograd(*args: Any) -> Sequence[Tensor]:
         tensors, backend, options = args[:count], args[count], args[count + 1 :]
         present = [tensor for tensor in tensors if tensor is not None]
-        plain = all(type(tensor) in _PLAIN and not tensor.is_neg() for tensor in present)
+        plain = _PLAIN_SET.issuperset(map(type, present)) and not any(map(Tensor.is_neg, present))
         if plain and not (dispatch_modes() or jit_tracing() or is_compiling()):
             # As in a compiled graph. This spares a second trip through torch's dispatcher.
             return run(operation, options, backend, tensors)

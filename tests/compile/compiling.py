@@ -7,6 +7,9 @@ import torch
 
 from mindspeed_rope.compile import match_counts
 
+IN_FP32 = {"mindspeed_rope.complex": True}
+"""The options under which the rotations match in fp32 too."""
+
 
 def fused(function, options=None, **settings):
     """The whole back end except for Inductor's code generation, which takes seconds a graph."""

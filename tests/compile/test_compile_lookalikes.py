@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compile import spellings
-from tests.compile.compiling import fused, matching, norm_inputs, passes, rope_inputs
+from tests.compile.compiling import IN_FP32, fused, matching, norm_inputs, passes, rope_inputs
 from tests.compile.spellings import narrow, norm, rms, turn_halves, turn_pairs
 
 ROTATIONS, NORMS = [], []
@@ -369,13 +369,13 @@ def rms_with_a_zero_centered_weight(x, scale, shift):
 
 
 @listed(NORMS)
-def residual_of_a_branch_that_inductor_computes(x, scale, shift):
-    return x + scale[:, None] * x.sin()
+def residual_and_plain_norm_of_a_branch_that_inductor_computes(x, scale, shift):
+    return norm(x + scale[:, None] * x.sin())
 
 
 @listed(NORMS)
-def residual_with_a_gate_for_each_token(x, scale, shift):
-    return x + x[..., :1] * F.linear(x, scale.repeat(16, 1))
+def residual_with_one_gate_for_all_channels(x, scale, shift):
+    return norm(x + x[..., :1] * F.linear(x, scale.repeat(16, 1)))
 
 
 @listed(NORMS)
@@ -386,8 +386,9 @@ def ungated_residual_with_a_plain_norm(x, scale, shift):
 @pytest.mark.parametrize("function", ROTATIONS + NORMS, ids=lambda function: function.__name__)
 def test_left_alone(function):
     inputs = norm_inputs() if function in NORMS else rope_inputs()
+    options = {"mindspeed_rope.compiler": "eager", **IN_FP32}
     with matching() as found:
-        actual = fused(function, {"mindspeed_rope.compiler": "eager"}, fullgraph=True)(*inputs)
+        actual = fused(function, options, fullgraph=True)(*inputs)
     assert found == {}
     assert torch.equal(actual, function(*inputs))
 
@@ -431,7 +432,7 @@ def test_a_complex_table_that_comes_first_is_not_taken_for_the_input():
 
     inputs = rope_inputs()
     with matching() as found:
-        torch.testing.assert_close(fused(function)(*inputs), function(*inputs))
+        torch.testing.assert_close(fused(function, IN_FP32)(*inputs), function(*inputs))
     assert found == {"complex": 1}
 
 

@@ -8,6 +8,8 @@ import transformers
 from tests.compile.compiling import assert_near, fused, matching
 from tests.targets import counting
 
+pytestmark = pytest.mark.slow
+
 HEADS = {"attention_head_dim": 16, "num_attention_heads": 2, "num_layers": 1}
 
 
@@ -88,15 +90,35 @@ def language_model(kind, **settings):
     return build
 
 
+def ltx_block():
+    """Hand-written RMSNorm, with a modulation and a gate for each token."""
+    model = diffusers.models.transformers.transformer_ltx.LTXVideoTransformerBlock(32, 2, 16, 32)
+    angles = torch.randn(2, 12, 32)
+    return model, {
+        "hidden_states": torch.randn(2, 12, 32),
+        "encoder_hidden_states": torch.randn(2, 5, 32),
+        "temb": torch.randn(2, 12, 6 * 32),
+        "image_rotary_emb": (angles.cos(), angles.sin()),
+    }
+
+
+SMALL_HEADS = {"num_key_value_heads": 1, "head_dim": 16}
 MODELS = {
-    "flux": (flux, {"interleaved": 4, "adalayernorm": 6}),
-    "wan": (wan, {"strided_writes": 2, "adalayernorm": 3}),
-    "cogvideox": (cogvideox, {"interleaved": 2, "adalayernorm": 5}),
-    "qwen-image": (qwen_image, {"complex": 4, "adalayernorm": 5}),
+    "flux": (flux, {"interleaved": 4, "qk_norm": 2, "adalayernorm": 6, "residual_norm": 2}),
+    "wan": (wan, {"strided_writes": 2, "qk_norm": 2, "adalayernorm": 3, "residual_norm": 3}),
+    "cogvideox": (cogvideox, {"interleaved": 2, "adalayernorm": 5, "residual_norm": 3}),
+    "qwen-image": (qwen_image, {"complex": 4, "qk_norm": 4, "adalayernorm": 5, "residual_norm": 3}),
+    "ltx": (ltx_block, {"interleaved": 2, "qk_norm": 2, "adarmsnorm": 2, "residual_norm": 1}),
     "llama": (language_model("llama", num_key_value_heads=2), {"half": 2}),
-    "qwen3": (language_model("qwen3", num_key_value_heads=1, head_dim=16), {"half": 2}),
+    "qwen3": (language_model("qwen3", **SMALL_HEADS), {"half": 2, "qk_norm": 2}),
+    "gemma3": (language_model("gemma3_text", **SMALL_HEADS), {"half": 2, "qk_norm": 2}),
     "gpt-neox": (language_model("gpt_neox"), {"half": 2}),
 }
+
+
+def launches(counts):
+    """A norm before a rotation, and a sum before a modulated norm, share its launch."""
+    return sum(count for name, count in counts.items() if name not in ("qk_norm", "residual_norm"))
 
 
 def step(run, model, inputs):
@@ -113,12 +135,12 @@ def test_training(name):
     with matching() as found, counting() as calls:
         actual = step(fused(model, fullgraph=True), model, inputs)
     assert found == expected
-    assert calls["numba"] >= sum(expected.values()) + 2
+    assert calls["numba"] >= launches(expected) + 2
     for ours, eager in zip(actual, step(model, model, inputs), strict=True):
         assert_near(ours, eager, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["flux", "wan", "gpt-neox"])
+@pytest.mark.parametrize("name", ["wan", "qwen3", "gemma3"])
 def test_inference_in_bf16(name):
     build, expected = MODELS[name]
     model, inputs = build()
@@ -130,13 +152,13 @@ def test_inference_in_bf16(name):
     with torch.inference_mode(), matching() as found, counting() as calls:
         actual, eager = fused(model, fullgraph=True)(**inputs)[0], model(**inputs)[0]
     assert found == expected
-    assert calls == {"numba": sum(expected.values())}
+    assert calls == {"numba": launches(expected) + (name == "wan")}  # Wan has a plain norm.
     assert actual.dtype == torch.bfloat16
     assert_near(actual, eager, 0.03)
 
 
 def test_dynamic_shapes_under_autocast():
-    model, inputs = MODELS["llama"][0]()
+    model, inputs = MODELS["qwen3"][0]()
     compiled = fused(model, dynamic=True, fullgraph=True)
     with matching() as found:
         for tokens in (9, 21):

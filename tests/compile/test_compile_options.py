@@ -17,7 +17,7 @@ from tests.targets import counting
 
 
 def two_patterns(x, cos, sin):
-    return spellings.half_chunk(spellings.complex_product(x, cos, sin), cos, sin)
+    return spellings.half_chunk(spellings.complex_partial(x, cos, sin), cos, sin)
 
 
 def test_a_pattern_can_be_switched_off_and_the_log_says_what_happened(caplog):
@@ -33,7 +33,7 @@ def test_a_pattern_can_be_switched_off_and_the_log_says_what_happened(caplog):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"mindspeed_rope.halves": False}, "must be one of mindspeed_rope.half, "),
+        ({"mindspeed_rope.halves": False}, "must be one of .*mindspeed_rope.half, "),
         ({"mindspeed_rope.half": "off"}, "mindspeed_rope.half is 'off'; it must be True or False"),
         ({"mindspeed_rope.compiler": "inductor", "no_such_option": 1}, "no_such_option"),
         ({"mindspeed_rope.compiler": "inductor", "mindspeed_rope.mode": "fastest"}, "fastest"),
@@ -102,12 +102,16 @@ def test_other_devices_are_rewritten_only_on_request(options, expected):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_inductor_trains_every_pattern_and_keeps_its_settings():
     def function(x, cos, sin, scale):
         for rotation in (spellings.interleaved_in_fp32, spellings.strided_writes, two_patterns):
             x = rotation(x, cos, sin)
-        x = spellings.half_head_first(x, cos, sin).transpose(1, 2).view(x.shape[0], -1, 256)
-        return spellings.norm_plain(x, scale, scale)
+        y = spellings.half_head_first(spellings.rms(x), cos, sin).transpose(1, 2)
+        x = x.flatten(2) + scale[:, None] * y.view(x.shape[0], -1, 256)
+        h = spellings.norm_plain(x, scale, scale)
+        y += 1
+        return h + x
 
     torch.compiler.reset()
     before = config.get_config_copy()
@@ -126,11 +130,12 @@ def test_inductor_trains_every_pattern_and_keeps_its_settings():
             torch.testing.assert_close(y, exact)
             torch.testing.assert_close(*(torch.autograd.grad(t, x, grad) for t in (y, exact)))
     once = dict.fromkeys(("interleaved", "strided_writes", "complex", "adalayernorm"), 1)
-    assert found == {"half": 2, **once}
+    assert found == {"half": 2, "qk_norm": 1, "residual_norm": 1, **once}
     assert calls == {"numba": 24}
     assert config.get_config_copy() == before
 
 
+@pytest.mark.slow
 def test_caches_on_disk_serve_only_graphs_with_the_same_settings():
     inputs = rope_inputs()
 

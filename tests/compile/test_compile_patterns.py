@@ -10,6 +10,7 @@ import mindspeed_rope
 from tests import reference
 from tests.compile import spellings
 from tests.compile.compiling import (
+    IN_FP32,
     assert_like_eager,
     fused,
     matching,
@@ -43,8 +44,9 @@ def inputs_for(pattern, dtype=torch.float32, batch=2, tokens=16):
 
 @each(EVERY)
 def test_spelling_with_gradients_for_every_input(pattern, function):
+    compiled = fused(function, IN_FP32, fullgraph=True)
     with matching() as found, counting() as calls:
-        assert_like_eager(fused(function, fullgraph=True), function, inputs_for(pattern), learned=3)
+        assert_like_eager(compiled, function, inputs_for(pattern), learned=3)
     assert found == {pattern: 1}
     assert calls["numba"] >= 2
 
@@ -58,9 +60,10 @@ def test_narrow_dtypes(pattern, function, dtype, learned):
     assert calls == {"numba": 1 + learned}
 
 
-@each(MAIN)
+@pytest.mark.slow
+@each([*MAIN, ("strided_writes", spellings.added_to_halves), ("matrix", spellings.matrix_product)])
 def test_one_graph_serves_every_length(pattern, function):
-    compiled = fused(function, dynamic=True, fullgraph=True)
+    compiled = fused(function, IN_FP32, dynamic=True, fullgraph=True)
     with matching() as found:
         # 4, 32 and 64 are also the sizes of other axes, on which no guard may depend.
         for batch, tokens in ((3, 17), (2, 4), (4, 32), (5, 64)):
@@ -85,6 +88,20 @@ def test_bf16_input_with_fp32_tables_is_rounded_once_to_the_original_dtype(funct
     reference.assert_rounded(y, reference.rotate(*inputs, order))
 
 
+@pytest.mark.parametrize(
+    "function, expected",
+    [
+        (spellings.complex_product, {}),
+        (spellings.complex_partial, {"complex": 1}),
+        (spellings.complex_conjugate_in_fp64, {"complex": 1}),
+    ],
+)
+def test_complex_in_fp32_is_replaced_only_with_a_cast_or_a_tail(function, expected):
+    with matching() as found:
+        assert_like_eager(fused(function), function, rope_inputs(), learned=0)
+    assert found == expected
+
+
 def test_norm_with_fp32_modulation_gives_fp32():
     x, scale, shift = norm_inputs()
     inputs = x.bfloat16(), scale, shift
@@ -106,6 +123,7 @@ def test_eager_rounding_keeps_the_bits_of_the_output(table_dtype):
     assert calls == {"numba": 1}
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_any_rank_layout_and_broadcast(data):
@@ -204,6 +222,7 @@ def test_fp16_tables_under_bf16_autocast():
     assert found == {"strided_writes": 1}
 
 
+@pytest.mark.slow
 def test_inside_nested_regions_and_branches():
     region = torch.compiler.nested_compile_region(spellings.half_chunk)
 

@@ -213,8 +213,12 @@ WITH_SUM = {"adalayernorm": 1, "residual_norm": 1}
     ],
 )
 def test_residual(function, expected, learned):
-    options = {"mindspeed_rope.gated_residual": True}
+    options = {f"mindspeed_rope.{name}": True for name in expected.keys() & {"gated_residual"}}
     check(function, residual_inputs(), expected, learned, calls=2, options=options)
+
+
+def test_a_residual_alone_is_left_to_inductor_by_default():
+    check(residual_alone, residual_inputs(), {}, 0)
 
 
 def test_residual_in_bf16():
