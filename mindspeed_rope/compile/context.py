@@ -25,6 +25,8 @@ class Context:
         self.counts: Counter[str] = Counter()
         self.effects = {node for node in graph.nodes if not nodes.is_pure(node)}
         self.inserted: set[Node] = set()
+        self.replaced: set[Node] = set()
+        """Some of these stay in the graph, since other nodes read their shapes or dtypes."""
         self.prepared: dict[Hashable, Node] = {}
         """Inserted nodes by what they compute, so that sites prepare a table once."""
         self.saved: list[tuple[Node, int]] = []

@@ -120,7 +120,7 @@ def _reads_only_metadata(user: Node, node: Node) -> bool:
     if name(user) in ("type_as", "view_as", "reshape_as", "expand_as"):
         return source(user) is not node
     if name(user) in BUFFERS:
-        return True
+        return is_pure(user)
     if name(user) == "getattr":
         return str(user.args[1]) == "shape"
     return name(user) in ("size", "numel") or user.target is torch.ops.aten.sym_size.int

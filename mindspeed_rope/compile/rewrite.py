@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from . import nodes, terms
 from .context import Context
+from .pairing import pair_rotations
 from .patterns import PATTERNS, Pattern
 from .site import Mismatch, Site, Unfit, attempt
 
@@ -23,6 +24,7 @@ logger = logging.getLogger("mindspeed_rope.compile")
 # Bodies that may call any operator. Others, such as FlexAttention's, become one kernel.
 _OPEN_BODIES = ("tag_activation_checkpoint", "invoke_subgraph", "cond")
 
+_FORMS = [(pattern, form) for pattern in PATTERNS for form in pattern.forms]
 _DEVICES = {pattern.name: pattern.devices for pattern in PATTERNS}
 
 
@@ -39,10 +41,12 @@ def rewrite(module: GraphModule, switches: dict[str, bool]) -> Counter[str]:
     if results:
         context = Context(graph, switches, _DEVICES)
         with _on_fakes(nodes.value(terms.result_of(results[0])).fake_mode):
-            # A pattern has the whole graph before the next, so that none takes a part of a larger.
-            for pattern, node in itertools.product(PATTERNS, results):
-                with attempt(pattern.name, node):
-                    _fuse_first(node, pattern, context)
+            # A formula has the whole graph before the next, so that none takes a part of a larger.
+            for (pattern, form), node in itertools.product(_FORMS, results):
+                if node not in context.replaced and form.read(node):
+                    with attempt(pattern.name, node):
+                        _fuse_first(node, pattern, form, context)
+            pair_rotations(context)
             context.copy_overwritten_inputs()
         counts += context.counts
     if counts:
@@ -66,17 +70,16 @@ def _bodies(module: GraphModule) -> Iterator[GraphModule]:
             yield body
 
 
-def _fuse_first(node: Node, pattern: Pattern, context: Context) -> None:
-    """Replace the first match that ends at this node and is fit, or raise the first refusal."""
+def _fuse_first(node: Node, pattern: Pattern, form: terms.Call, context: Context) -> None:
+    """Replace the first order of the form's operands that is fit, or raise the first refusal."""
     refusal = None
-    for form, fuse in () if node._erased else pattern.forms.items():
-        for match in terms.matches(form, node):
-            try:
-                return fuse(Site(match, node, context), pattern.name)
-            except Mismatch:
-                pass
-            except Unfit as error:
-                refusal = refusal or error
+    for match in terms.matches(form, node):
+        try:
+            return pattern.forms[form](Site(match, node, context), pattern.name)
+        except Mismatch:
+            pass
+        except Unfit as error:
+            refusal = refusal or error
     if refusal:
         raise refusal
 

@@ -238,4 +238,5 @@ class Site:
             if not node.users:
                 self.context.effects.discard(node)
                 node.graph.erase_node(node)
+        self.context.replaced |= {*self.nodes, result}
         self.context.counts.update(self.patterns)

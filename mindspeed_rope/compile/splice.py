@@ -21,7 +21,7 @@ from .nodes import source, value
 if TYPE_CHECKING:
     from .site import Site
 
-_OPERATIONS: dict[Any, Operation] = {
+OPERATIONS: dict[Any, Operation] = {
     getattr(torch.ops.mindspeed_rope, operation.name).default: operation
     for operation in (ROPE, NORM)
 }
@@ -50,8 +50,8 @@ class Replacement:
 
     def has_kernels(self) -> bool:
         for node in self.graph.nodes:
-            if operation := _OPERATIONS.get(node.target):
-                tensors, options = _arguments(operation, node)
+            if operation := OPERATIONS.get(node.target):
+                tensors, options = arguments(operation, node)
                 if not plans.has_kernel(operation, options, [t and t.meta["val"] for t in tensors]):
                     return False
         return True
@@ -70,7 +70,7 @@ class Replacement:
             if not learned.isdisjoint(node.all_input_nodes) and torch.is_tensor(node.meta["val"]):
                 learned.add(node)
             key: Any = None
-            operation = _OPERATIONS.get(node.target)
+            operation = OPERATIONS.get(node.target)
             if not operation and all(used in keys for used in node.all_input_nodes):
                 spelling = repr(map_arg((node.args, node.kwargs), node.all_input_nodes.index))
                 key = keys[node] = node.target, spelling, *map(keys.get, node.all_input_nodes)
@@ -85,13 +85,13 @@ class Replacement:
             if key:
                 context.prepared[key] = copy
             if operation and operation.saves and self.trains:
-                tensors, options = _arguments(operation, node)
+                tensors, options = arguments(operation, node)
                 saved = operation.saves(options, tuple(t in learned for t in tensors))
                 context.saved += [(copy, index) for index in saved if tensors[index]]
         return [copies[node] for node in source(self.graph.output_node())]
 
 
-def _arguments(operation: Operation, node: Node) -> tuple[Sequence[Any], Any]:
+def arguments(operation: Operation, node: Node) -> tuple[Sequence[Any], Any]:
     """The tensors and the options in a call of an operation's operator."""
     count = len(operation.inputs)
     return node.args[:count], named(operation.options, node.args[count + 1 :])

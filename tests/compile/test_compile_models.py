@@ -140,8 +140,8 @@ def test_training(name):
         assert_near(ours, eager, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["wan", "qwen3", "gemma3"])
-def test_inference_in_bf16(name):
+@pytest.mark.parametrize("name, kernels", [("wan", 5), ("qwen3", 1), ("gemma3", 1)])
+def test_inference_in_bf16(name, kernels):
     build, expected = MODELS[name]
     model, inputs = build()
     model = model.bfloat16().eval()
@@ -152,7 +152,7 @@ def test_inference_in_bf16(name):
     with torch.inference_mode(), matching() as found, counting() as calls:
         actual, eager = fused(model, fullgraph=True)(**inputs)[0], model(**inputs)[0]
     assert found == expected
-    assert calls == {"numba": launches(expected) + (name == "wan")}  # Wan has a plain norm.
+    assert calls == {"numba": kernels}
     assert actual.dtype == torch.bfloat16
     assert_near(actual, eager, 0.03)
 

@@ -2,7 +2,9 @@
 
 import importlib
 import logging
+import operator
 from functools import partial
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -110,6 +112,39 @@ def test_qk_norm_with_rope(function):
 
 def test_qk_norm_in_bf16():
     check(per_head, qk_inputs(torch.bfloat16), QK_NORM, calls=2)
+
+
+def heads_of_a_key(x, weight, bias, cos, sin):
+    q, k = (rms(t) * w[:64] for t, w in ((x, weight), (x[:, :, :1] + 1, bias)))
+    return torch.sub(*(spellings.half_head_first(t, cos, sin) for t in (q, k)))
+
+
+def key_from_the_query(x, weight, bias, cos, sin):
+    return half_chunk(half_chunk(x, cos, sin), cos, sin)
+
+
+def key_written_after_the_query(x, weight, bias, cos, sin):
+    k = x + 1
+    q = half_chunk(x, cos, sin)
+    k += 1
+    return q - half_chunk(k, cos, sin)
+
+
+def key_with_other_tables(x, weight, bias, cos, sin):
+    return half_chunk(x, cos, sin) - half_chunk(x, sin, cos)
+
+
+@pytest.mark.parametrize(
+    "function, calls",
+    [
+        (heads_of_a_key, 1),
+        (key_from_the_query, 2),
+        (key_written_after_the_query, 2),
+        (key_with_other_tables, 2),
+    ],
+)
+def test_query_and_key_share_a_launch_in_inference(function, calls):
+    check(function, qk_inputs(), ANY, 0, calls)
 
 
 def norm_read_elsewhere(x, weight, bias, cos, sin):
@@ -223,6 +258,43 @@ def test_a_residual_alone_is_left_to_inductor_by_default():
 
 def test_residual_in_bf16():
     check(residual_and_modulated_norm, residual_inputs(torch.bfloat16), WITH_SUM, 2, calls=2)
+
+
+def residual_and_weighted_rms(x, branch, gate, scale, shift):
+    return scale[0] * rms(x + gate[0] * branch)
+
+
+@pytest.mark.parametrize(
+    "function, inputs",
+    [
+        (spellings.rms_builtin, norm_inputs),
+        (residual_and_weighted_rms, residual_inputs),
+        (per_head, qk_inputs),
+    ],
+)
+def test_a_region_leaves_no_arithmetic_behind(function, inputs):
+    left = set()
+
+    def compiler(module, _):
+        left.update(node.target for node in module.graph.nodes)
+        return module
+
+    check(function, inputs(), ANY, 0, calls=1, options={"mindspeed_rope.compiler": compiler})
+    assert left.isdisjoint({operator.add, operator.mul})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function, inputs, expected",
+    [(per_head, qk_inputs, QK_NORM), (residual_and_modulated_norm, residual_inputs, WITH_SUM)],
+)
+def test_a_number_of_tokens_that_depends_on_data(function, inputs, expected):
+    def of_some_tokens(x, *others):
+        kept = (x[0].flatten(1)[:, 0] > 0).nonzero()[:, 0]
+        given = [t[:1] if t.dim() > 1 else t for t in (x, *others)]
+        return function(*(t[:, kept] if t.dim() > 2 else t for t in given))
+
+    check(of_some_tokens, inputs(), expected, 2)
 
 
 def residual_read_before_its_norm(x, branch, gate, scale, shift):
