@@ -23,7 +23,7 @@ def fuse_modulated(site: Site, pattern: str, forms: tuple[Call, ...]) -> None:
     """A norm in one of these `forms` with its modulation, and if possible the sum before it."""
     site = norm_forms.with_norm(site, site.leaves["normed"], forms)
     modulation = [value(site.leaves[k]) for k in ("gain", "shift") if k in site.leaves]
-    if "shift" not in site.leaves and modulation[0].dim() < 2:
+    if forms is norm_forms.RMS_NORMS and modulation[0].dim() < 2:
         raise Mismatch  # That is the weight of a plain norm, as Gemma writes it.
     site.claim(pattern)
     norm = read_norm(site)

@@ -134,7 +134,9 @@ def _replace(site: Site, spelling: Spelling, found: Input, heads: Heads | None) 
 
 
 def _memory_order(tensor: Tensor, axes: int) -> list[int]:
-    return sorted(range(axes), key=lambda axis: -nodes.hint(tensor.stride(axis)))
+    """The first axes, outermost first. A lone key head goes where the query's heads are."""
+    steps = [(-nodes.hint(tensor.stride(a)), known_same(tensor.shape[a], 1)) for a in range(axes)]
+    return sorted(range(axes), key=steps.__getitem__)
 
 
 def _rows(base: Tensor, leading: Sequence[Size], order: Sequence[int]) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 
 from ...errors import ParametersInvalid
 from ...runtime.operation import Declined, Layout, Output
-from ..checks import check_float
+from ..checks import check_float, surely
 
 KINDS = ("layer", "rms")
 INPUTS = ("x", "branch", "gate", "weight", "bias", "scale", "shift")
@@ -163,7 +163,7 @@ def check_inputs(inputs: dict[str, Layout]) -> None:
         if name in MODULATIONS:
             leading = zip(shape[:-1], x.shape, strict=False)
             fits = 0 < len(shape) <= 3 and shape[-1] == x.shape[2]
-            if not (fits and all(size == full or size == 1 for size, full in leading)):
+            if not (fits and all(surely(size == 1) or size == full for size, full in leading)):
                 raise ParametersInvalid(
                     f"{name} has shape {list(shape)}; it must be [H], [B,H] or [B,S,H] for x's "
                     f"{list(x.shape)}, where B and S may each be 1"
