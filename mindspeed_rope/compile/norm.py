@@ -32,6 +32,9 @@ def fuse_modulated(site: Site, pattern: str, forms: tuple[Call, ...]) -> None:
     with attempt("residual_norm", site.anchor):
         return _fuse_with_sum(site, norm, norm_forms.SUMS)
     site.require_alone([norm.x])
+    plain_fp32 = value(norm.x).dtype == torch.float32 and not value(site.result).requires_grad
+    if plain_fp32 and (norm.kind, site.device) == ("rms", "cpu") and not site.forced:
+        raise Unfit("Inductor's code for it is faster in fp32 inference")
     _replace(site, norm)
 
 

@@ -7,8 +7,8 @@ import torch
 
 from mindspeed_rope.compile import match_counts
 
-IN_FP32 = {"mindspeed_rope.complex": True}
-"""The options under which the rotations match in fp32 too."""
+IN_FP32 = {"mindspeed_rope.complex": True, "mindspeed_rope.adarmsnorm": True}
+"""The options under which the lone patterns match in fp32 too."""
 
 
 def fused(function, options=None, **settings):

@@ -32,8 +32,13 @@ MAIN = [
 ]
 
 
-def each(pairs):
-    return pytest.mark.parametrize("pattern, function", pairs, ids=[f.__name__ for _, f in pairs])
+def each(pairs, quick=1):
+    """All but every `quick`-th pair are slow tests."""
+    cases = [
+        pytest.param(*pair, id=pair[1].__name__, marks=pytest.mark.slow if i % quick else ())
+        for i, pair in enumerate(pairs)
+    ]
+    return pytest.mark.parametrize("pattern, function", cases)
 
 
 def inputs_for(pattern, dtype=torch.float32, batch=2, tokens=16):
@@ -42,7 +47,7 @@ def inputs_for(pattern, dtype=torch.float32, batch=2, tokens=16):
     return rope_inputs(dtype, shape=(batch, tokens, 4, 64))
 
 
-@each(EVERY)
+@each(EVERY, quick=3)
 def test_spelling_with_gradients_for_every_input(pattern, function):
     compiled = fused(function, IN_FP32, fullgraph=True)
     with matching() as found, counting() as calls:
@@ -51,7 +56,7 @@ def test_spelling_with_gradients_for_every_input(pattern, function):
     assert calls["numba"] >= 2
 
 
-@each(MAIN)
+@each(MAIN, quick=2)
 @pytest.mark.parametrize("dtype, learned", [(torch.bfloat16, 1), (torch.float16, 0)])
 def test_narrow_dtypes(pattern, function, dtype, learned):
     with matching() as found, counting() as calls:

@@ -12,7 +12,14 @@ import torch.nn.functional as F
 
 import mindspeed_rope
 from tests.compile import spellings
-from tests.compile.compiling import assert_like_eager, fused, matching, norm_inputs, rope_inputs
+from tests.compile.compiling import (
+    IN_FP32,
+    assert_like_eager,
+    fused,
+    matching,
+    norm_inputs,
+    rope_inputs,
+)
 from tests.compile.spellings import half_chunk, narrow, norm, norm_plain, rms
 from tests.targets import counting
 
@@ -252,7 +259,9 @@ def test_residual(function, expected, learned):
     check(function, residual_inputs(), expected, learned, calls=2, options=options)
 
 
-def test_a_residual_alone_is_left_to_inductor_by_default():
+def test_a_lone_residual_and_a_lone_rms_in_fp32_inference_are_left_to_inductor():
+    check(spellings.rms_builtin, norm_inputs(), {}, 0)
+    check(spellings.rms_builtin, norm_inputs(), {"adarmsnorm": 1}, 1)
     check(residual_alone, residual_inputs(), {}, 0)
 
 
@@ -279,7 +288,14 @@ def test_a_region_leaves_no_arithmetic_behind(function, inputs):
         left.update(node.target for node in module.graph.nodes)
         return module
 
-    check(function, inputs(), ANY, 0, calls=1, options={"mindspeed_rope.compiler": compiler})
+    check(
+        function,
+        inputs(),
+        ANY,
+        0,
+        calls=1,
+        options={"mindspeed_rope.compiler": compiler, **IN_FP32},
+    )
     assert left.isdisjoint({operator.add, operator.mul})
 
 
