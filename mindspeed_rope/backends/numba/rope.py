@@ -18,7 +18,8 @@ from .rope_binding import Binding, is_affine, spans_heads
 from .rope_job import MAX_ROTARY_DIM
 from .rope_tables import RotarySlice, table_kernel
 
-MAX_NORMALIZED_HEAD = 4096
+# A head is one vector, so wider ones would take long to compile.
+MAX_NORMALIZED_HEAD = 1024
 # A running fp32 sum of more terms loses digits that torch's pairwise one keeps.
 _MAX_SUMMED_ROWS = 4096
 
