@@ -34,8 +34,7 @@ def _modulated(norms: tuple[Call, ...], *forms: Call) -> dict[Call, Fuse]:
 
 
 def _is_column(argument: object) -> bool:
-    shape = value(argument).shape if is_float(argument) else ()
-    return bool(shape) and same(shape[-1], 2)
+    return is_float(argument) and value(argument).dim() > 0 and same(value(argument).shape[-1], 2)
 
 
 _OWN_KERNELS = ("cpu", "cuda")

@@ -173,7 +173,7 @@ def _rotary_shape(site: Site, spelling: Spelling) -> Shape:
 
 def _find_input(site: Site, spelling: Spelling, tail: Node | None) -> Input | None:
     """The tensor of which the operands are the right channels, in its narrowest dtype."""
-    parts = [
+    parts: list[tuple[str, Node]] = [
         (label, site.leaves[label]) for label in ("a", "b", "x", "pairs") if label in site.leaves
     ]
     if tail is not None:
