@@ -128,10 +128,19 @@ def put(_: Any, address: Any, form: Any, vector: Any, streaming: Any) -> Any:
 
     def generate(builder: Any, at: Any, _: Any, value: Any, flag: Any) -> None:
         encoded = _encode(builder, value, form.literal_value)
+        # Between basic blocks, LLVM scalarizes a vector whose width is no power of two.
+        count, start, parts = encoded.type.count, 0, []
+        lane_bytes = item_size(form.literal_value) * vector.width // count
+        while start < count:
+            end = start + (1 << ((count - start).bit_length() - 1))
+            address = builder.add(at, at.type(start * lane_bytes))
+            parts.append((address, shuffle(builder, encoded, range(start, end))))
+            start = end
         with builder.if_else(flag) as branches:
             for branch, streamed in zip(branches, (True, False), strict=True):
                 with branch:
-                    _write(builder, at, encoded, streamed)
+                    for address, part in parts:
+                        _write(builder, address, part, streamed)
 
     return static(generate, types.none, types.int64, form, vector, types.boolean)
 

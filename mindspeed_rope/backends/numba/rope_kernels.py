@@ -71,6 +71,8 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
         width * size,
         4 * width,
     )
+    # No other width crosses a branch, where LLVM would scalarize it.
+    padded = tuple(lane % width for lane in range(1 << (width - 1).bit_length()))
     scalar_form = "bfloat16" if form == SPLIT else form
 
     def rotate_rows(
@@ -91,10 +93,12 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
         whole = (read.channel == size) & (lead + rest == 0) & (piece.summed == 1)
         zero = 0.0 if piece.backward else -0.0  # Adding +0 clears the sign of a zero.
 
-        def rotate(target: int, source: int, values: Any, slot: int) -> None:
+        def fetch_ahead(target: int, source: int) -> None:
             fetch(source + read.ahead, rotary_bytes)
             if not streaming:
                 fetch(target + write.ahead, rotary_bytes)
+
+        def rotate(target: int, values: Any, slot: int) -> None:
             cos = load(slot, "float32", width)
             turned = take(values, partner) * load(slot + sin_offset, "float32", width)
             if eager:
@@ -107,7 +111,8 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
             for group in range(piece.groups):
                 source, target, slot = x + group * read.group, y + group * write.group, slots
                 for _ in range(rows):
-                    rotate(target, source, load(source, form, width), slot)
+                    fetch_ahead(target, source)
+                    rotate(target, load(source, form, width), slot)
                     source, target, slot = source + read.row, target + write.row, slot + slot_stride
             return
         for group in range(piece.groups):
@@ -117,13 +122,15 @@ def rotation_kernel(rotary: RotarySlice, eager: bool) -> Kernel:
                 if lead:
                     _copy_channels(target, source, lead, size, how)
                 source, target = source + lead * read.channel, target + lead * size
-                values = load(dense(source, read.channel, width, size, buffer), form, width)
+                fetch_ahead(target, source)
+                first = dense(source, read.channel, width, size, buffer)
+                values = take(load(first, form, width), padded)
                 for head in range(1, piece.summed):
                     other = dense(
                         source + head * piece.summed_stride, read.channel, width, size, buffer
                     )
-                    values = values + load(other, form, width)
-                rotate(target, source, values, slots + row * slot_stride)
+                    values = values + take(load(other, form, width), padded)
+                rotate(target, values, slots + row * slot_stride)
                 source, target = source + width * read.channel, target + rotary_bytes
                 _copy_channels(target, source, rest, size, how)
                 if eager:
