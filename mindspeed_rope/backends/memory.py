@@ -1,12 +1,10 @@
-"""Outputs for kernels to fill."""
+"""Huge pages for the large outputs of CPU kernels."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
@@ -14,14 +12,6 @@ LEAST_ADVISED = 2 * _HUGE_PAGE if hasattr(mmap, "MADV_HUGEPAGE") else float("inf
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A new contiguous tensor, in huge pages if it is a large one on CPU."""
-    out = like.new_empty(tuple(shape), dtype=dtype)
-    if out.nbytes >= LEAST_ADVISED and out.is_cpu:
-        advise_huge_pages(out)
-    return out
 
 
 def advise_huge_pages(tensor: Tensor) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..errors import ParametersInvalid
 from . import plans, settings, torch_private
@@ -49,6 +49,8 @@ def run(
         )
         if rounding == "eager" and operation.eager is not None:
             _check_types(operation, tensors)
+            if is_dynamo_compiling():
+                return _call_operator(f"{operation.name}_eager", options, backend, tensors)
             return operation.eager(options, backend, *tensors)
     if not in_operator:
         if compiling or dispatch_modes() or jit_tracing():
@@ -163,7 +165,11 @@ def _run_visibly(
         subclass = tensor is not None and type(tensor) not in _PLAIN
         if subclass and torch_private.has_own_dispatch(tensor):
             return _run_reference(operation, options, backend, tensors)
-    operator = getattr(torch.ops.mindspeed_rope, operation.name).default
+    return _call_operator(operation.name, options, backend, tensors)
+
+
+def _call_operator(name: str, options: Any, backend: str, tensors: Sequence[Any]) -> Tensors:
+    operator = getattr(torch.ops.mindspeed_rope, name).default
     return tuple(operator(*tensors, backend, *flatten(options)))
 
 
@@ -183,6 +189,13 @@ def _run_reference(
 def _differentiate_reference(operation: Operation, options: Any, tensors: Sequence[Any]) -> Tensors:
     if not is_compiling():
         _counts["torch"] += 1
+    return plain_formula(operation, options, tensors)
+
+
+def plain_formula(operation: Operation, options: Any, tensors: Sequence[Any]) -> Tensors:
+    """The operation's reference, which autograd and tracers see as torch's own operators."""
+    if is_dynamo_compiling():
+        return _call_operator(f"{operation.name}_reference", options, "torch", tensors)
     return operation.reference(plans.describe(operation, options, tensors), *tensors)
 
 
@@ -191,9 +204,11 @@ def register(operation: Operation) -> Operation:
     count = len(operation.inputs)
     arguments = [f"Tensor? {name}" for name in operation.inputs]
     arguments += ["str backend", *parameters(operation.options)]
-    schema = f"{operation.name}({', '.join(arguments)}) -> Tensor[]"
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    operator = getattr(torch.ops.mindspeed_rope, operation.name).default
+
+    def define(name: str, key: str, function: Callable[..., Sequence[Tensor]]) -> None:
+        schema = f"{name}({', '.join(arguments)}) -> Tensor[]"
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, function, key)
 
     def kernel(*args: Any) -> Tensors:
         if torch.is_grad_enabled():  # A compiled graph has it off, and so skips the context's cost.
@@ -215,11 +230,11 @@ def register(operation: Operation) -> Operation:
             return run(operation, options, backend, tensors)
         differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in present)
         if torch_private.below_autograd is None or (differentiated and not operation.backward):
-            return operation.reference(plans.describe(operation, options, tensors), *tensors)
+            return plain_formula(operation, options, tensors)
 
         def launch(*inputs: Tensor | None) -> Tensors:
             with torch_private.below_autograd():
-                return tuple(operator(*inputs, backend, *options))
+                return _call_operator(operation.name, options, backend, inputs)
 
         if not differentiated:
             return launch(*tensors)
@@ -227,7 +242,19 @@ def register(operation: Operation) -> Operation:
         bound = BoundCall(operation, options_by_name, backend, "", launch, None, (), None)
         return FusedOperation.apply(bound, *tensors)
 
-    _library.impl(operation.name, kernel, "CompositeExplicitAutograd")
+    def reference(*args: Any) -> Tensors:
+        call = plans.describe(operation, args[count + 1 :], args[:count])
+        return operation.reference(call, *args[:count])
+
+    def eager(*args: Any) -> Tensors:
+        assert operation.eager is not None
+        return operation.eager(args[count + 1 :], args[count], *args[:count])
+
+    define(operation.name, "CompositeExplicitAutograd", kernel)
     _library.impl(operation.name, with_autograd, "Autograd")
-    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_fake(f"mindspeed_rope::{operation.name}", fake, lib=_library)
+    # Dynamo cannot trace `describe`. It records these, which the next stage takes apart.
+    define(f"{operation.name}_reference", "CompositeImplicitAutograd", reference)
+    if operation.eager is not None:
+        define(f"{operation.name}_eager", "CompositeImplicitAutograd", eager)
     return operation

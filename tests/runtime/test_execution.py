@@ -135,13 +135,17 @@ def test_a_dtensor_sharded_over_heads():
     try:
         mesh = DeviceMesh("cpu", [0])
         x = distribute_tensor(X, mesh, [Shard(2)]).requires_grad_()
-        y = rotary_mul(x, *(distribute_tensor(table, mesh, [Replicate()]) for table in (COS, SIN)))
+        tables = [distribute_tensor(table, mesh, [Replicate()]) for table in (COS, SIN)]
+        y = rotary_mul(x, *tables)
         y.sum().backward()
         assert y.placements == (Shard(2),)
+        compiled = torch.compile(rotary_mul, fullgraph=True, backend="aot_eager")
+        assert_rounded(compiled(x, *tables).full_tensor(), exact(X))
         assert_rounded(y.full_tensor(), exact(X))
         assert_rounded(x.grad.full_tensor(), torch.func.grad(lambda x: exact(x).sum())(X))
     finally:
         dist.destroy_process_group()
+        torch.compiler.reset()
 
 
 def test_five_axes_round_their_table_gradients_once():

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from mindspeed_rope import (
+    configure,
+    gated_residual,
     layernorm_scale_shift,
     qk_norm_rope,
     rotary_mul,
@@ -122,6 +124,26 @@ def test_one_dynamic_graph_serves_every_length(name):
             found = passes(compiled, arguments)
         assert list(calls) == ["numba"]
         torch.testing.assert_close(found, passes(function, arguments))
+
+
+def _unfused_and_fused(layernorm, x, cos, sin, weight):
+    x = gated_residual(x, layernorm_scale_shift(layernorm, x, x, x), x).unflatten(2, (2, 24))
+    x = rotary_position_embedding(x, cos, sin, fused=False)
+    return qk_norm_rope(x, rotary_mul(x, cos[:, None], sin[:, None]), cos[0], sin[0], weight)
+
+
+@pytest.mark.parametrize("rounding", ["once", "eager"])
+def test_the_plain_formula_and_eager_rounding_compile_into_one_graph(rounding):
+    compiled = torch.compile(_unfused_and_fused, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (16, 17):
+        x, weight = leaves([torch.randn(3, tokens, 48), torch.rand(24)])
+        arguments = _AFFINE, x, *torch.randn(2, tokens, 24), weight
+        with (
+            configure(backend="torch", rounding=rounding),
+            torch._dynamo.config.patch(error_on_recompile=tokens > 16),
+        ):
+            found, expected = (passes(f, arguments) for f in (compiled, _unfused_and_fused))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_inductor_compiles_a_block_that_uses_both_operators():

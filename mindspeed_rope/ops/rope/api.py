@@ -25,6 +25,7 @@ from ...runtime.execution import run
 from ..checks import check_broadcast, check_float
 from .describe import MAX_AXES
 from .operations import ROPE, is_plain, with_token_tables
+from .reference import widen_learned
 from .spec import Norm, Positions, Region, Rotation
 
 
@@ -176,8 +177,6 @@ def _rotate_many_axes(x: Tensor, tables: Sequence[Tensor], rotation: Rotation) -
     for name, table in zip(("cos", "sin") if len(tables) == 2 else ("freqs",), tables, strict=True):
         check_float(name, table, x)
         check_broadcast(name, table.shape, x.shape)
-        if table.requires_grad:  # So that the sum over the merged axes is rounded once.
-            table = table.to(torch.promote_types(table.dtype, torch.float32))
-        aligned = table[(None,) * (x.dim() - table.dim())]
+        aligned = widen_learned(table)[(None,) * (x.dim() - table.dim())]
         merged.append(aligned.expand(*x.shape[:-3], -1, -1, -1).flatten(0, -4))
     return rotate(x.flatten(0, -4), merged, rotation).view(x.shape)

@@ -49,6 +49,11 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
     index = positions.checked(options.positions, layouts[POSITIONS], like, tables)
 
     head_axis = _head_axis(options, inputs, [*tables, *index])
+    if index and head_axis and index[0].shape[head_axis] != 1:
+        raise ParametersInvalid(
+            f"position_ids changes along axis {head_axis} of the input, {list(like.shape)}; here "
+            "all heads must share a position"
+        )
     pieces, outputs = regions.cut(region, inputs, head_axis, rotary_dim if tables else None)
     _check_fit(options, inputs, tables, pieces, rotary_dim, head_axis)
     results = [Output(shape, like.dtype) for shape in (inputs if backward else outputs)]

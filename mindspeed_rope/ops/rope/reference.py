@@ -63,7 +63,7 @@ class Steps:
             y = self._standardize(x, piece)[0]
             y = y if gain is None else y * gain
         elif piece.norm.kind == "layer":
-            return torch.layer_norm(x, x.shape[-1:], gain, offset, piece.norm.eps)
+            return torch.layer_norm(x, x.shape[-1:], gain, offset, piece.norm.eps).to(x.dtype)
         else:
             y = torch.rms_norm(x, x.shape[-1:], gain, piece.norm.eps)
         return (y if offset is None else y + offset).to(x.dtype)
@@ -109,6 +109,13 @@ class Steps:
         return x * inverse, inverse, axes
 
 
+def widen_learned(table: Tensor) -> Tensor:
+    """In at least fp32 if it is learned, so that the sum over its repeated rows rounds once."""
+    return (
+        table.to(torch.promote_types(table.dtype, torch.float32)) if table.requires_grad else table
+    )
+
+
 def token_rows(call: Call, tensors: Sequence[Any]) -> Tables:
     """The call's tables, with the row of each token in place of any positions."""
     tables = tuple(table for table in tensors[COS : SIN + 1] if table is not None)
@@ -118,6 +125,8 @@ def token_rows(call: Call, tensors: Sequence[Any]) -> Tables:
         return tuple(
             t.reshape(aligned_shape(t.shape, rank, True)) if t.dim() > rank else t for t in tables
         )
+    if not call.options.rotation.eager:
+        tables = tuple(map(widen_learned, tables))
     if positions.kind == "packed":
         rows = packed_rows(index, call.tokens[0], call.table_rows, positions)
         return tuple(t.reshape(aligned_shape(t.shape, rank, True))[rows] for t in tables)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ...errors import ParametersInvalid
-from ...runtime import plans, settings, torch_private
+from ...runtime import settings, torch_private
+from ...runtime.execution import plain_formula
 from ...runtime.settings import check_choice
 from ..checks import check_broadcast, check_float
 from .api import HeadNorm, rotate, rotate_qk
 from .describe import MAX_AXES
 from .operations import NO_PARAMETERS, ROPE, table_grads
-from .reference import quarter_turn
+from .reference import quarter_turn, widen_learned
 from .spec import Norm, Options, Positions, Rotation
 
 _MODES = ("half", "interleave")
@@ -57,12 +58,12 @@ def rotary_position_embedding(
         tables = tuple(_along_sequence(name, table, x, head_first) for name, table in named)
     elif isinstance(position_ids, Tensor) and position_ids.dim():
         position_ids = position_ids.unsqueeze(-2 if head_first else -1)
-    rows = _rows(position_ids, tables, x)
+    tables, rows = _with_rows(tables, position_ids, x)
     if fused:
         return rotate(x, tables, rotation, rows)
     options = Options(rotation, Positions("broadcast" if rows is None else "ids"))
     tensors = x, None, None, *tables, rows, *NO_PARAMETERS
-    return ROPE.reference(plans.describe(ROPE, options, tensors), *tensors)[0]
+    return plain_formula(ROPE, options, tensors)[0]
 
 
 def rotary_mul(
@@ -84,7 +85,8 @@ def rotary_mul(
     """
     check_choice("rotary_mode", rotary_mode, _MODES)
     tables, rotation = _tables(cos, sin, rotary_mode == "interleave", per_pair)
-    return rotate(x, tables, rotation, _rows(position_ids, tables, x))
+    tables, rows = _with_rows(tables, position_ids, x)
+    return rotate(x, tables, rotation, rows)
 
 
 def qk_norm_rope(
@@ -125,15 +127,13 @@ def qk_norm_rope(
     tables, rotation = _tables(cos, sin, rotary_mode == "interleave", per_pair)
     norm = Norm("rms", eps, zero_centered, across_heads)
     q_norm, k_norm = _head_norm("q_weight", q_weight, norm), _head_norm("k_weight", k_weight, norm)
+    q_tables, rows = _with_rows(tables, position_ids, q, axis)
     if _share_tokens(q, k, axis):
-        rows = _rows(position_ids, tables, q)
-        query, key = rotate_qk(q, k, tables, rotation, rows, q_norm, k_norm, axis)
+        query, key = rotate_qk(q, k, q_tables, rotation, rows, q_norm, k_norm, axis)
         return query, key
-    query, key = (
-        rotate_qk(x, None, tables, rotation, _rows(position_ids, tables, x), own, head_axis=axis)[0]
-        for x, own in ((q, q_norm), (k, k_norm))
-    )
-    return query, key
+    (query,) = rotate_qk(q, None, q_tables, rotation, rows, q_norm, head_axis=axis)
+    k_tables, rows = _with_rows(tables, position_ids, k, axis)
+    return query, rotate_qk(k, None, k_tables, rotation, rows, k_norm, head_axis=axis)[0]
 
 
 def rotary_mul_backward(
@@ -148,7 +148,7 @@ def rotary_mul_backward(
     check_float("x", x)
     for name, tensor in (("grad", grad), ("cos", cos), ("sin", sin)):
         check_float(name, tensor, x)
-    _rows(None, (cos, sin), x)
+    _with_rows((cos, sin), None, x)
     if grad.shape != x.shape:
         raise ParametersInvalid(
             f"grad has shape {list(grad.shape)}, but x has shape {list(x.shape)}"
@@ -157,6 +157,11 @@ def rotary_mul_backward(
     if x.dim() <= MAX_AXES:
         tensors = (x, None, None, cos, sin, None, *NO_PARAMETERS, grad, None, None, None)
         dcos, dsin = table_grads(Options(rotation), settings.current().backend, tensors, True, True)
+    elif not cos.dim() or width % 2 or sin.shape[-1:] != cos.shape[-1:]:
+        raise ParametersInvalid(
+            f"cos has shape {list(cos.shape)} and sin {list(sin.shape)}; they must have the same "
+            "even width"
+        )
     # The transpose is the rotation by the partner's entry of sin, negated.
     pairs = sin.unflatten(-1, (width // 2, 2) if rotation.interleaved else (2, width // 2))
     partner = pairs.flip(-1 if rotation.interleaved else -2).flatten(-2)
@@ -191,8 +196,10 @@ def _tables(
     return (cos, sin), _ROTATIONS[interleaved, per_pair]
 
 
-def _rows(position_ids: Any, tables: tuple[Tensor, ...], x: Any) -> Tensor | None:
-    """`position_ids` with x's leading axes, once the tables are known to suit it."""
+def _with_rows(
+    tables: tuple[Tensor, ...], position_ids: Any, x: Any, head_axis: int = 0
+) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """The tables, and `position_ids` with x's leading axes if a kernel is to look them up."""
     if not isinstance(x, Tensor):
         check_float("x", x)
     for name, table in (("cos", tables[0]), ("sin", tables[1])):
@@ -203,14 +210,16 @@ def _rows(position_ids: Any, tables: tuple[Tensor, ...], x: Any) -> Tensor | Non
         if position_ids is None and table.dim() > x.dim() > 0:
             check_broadcast(name, table.shape, x.shape)
     if position_ids is None:
-        return None
+        return tables, None
     if not isinstance(position_ids, Tensor):
         raise ParametersInvalid(
             f"position_ids is a {type(position_ids).__name__}; it must be a tensor"
         )
     if position_ids.dtype in (torch.int32, torch.int64) and position_ids.numel():
         _check_range(position_ids, tables[0])
-    return position_ids[(None,) * (x.dim() - 1 - position_ids.dim())]
+        if not 1 < x.dim() <= MAX_AXES or head_axis == -x.dim():  # Kernels need tokens first.
+            return tuple(widen_learned(table)[position_ids] for table in tables), None
+    return tables, position_ids[(None,) * (x.dim() - 1 - position_ids.dim())]
 
 
 def _check_range(position_ids: Tensor, cos: Tensor) -> None:
@@ -218,14 +227,18 @@ def _check_range(position_ids: Tensor, cos: Tensor) -> None:
     if torch.compiler.is_compiling():
         inside = (position_ids >= 0) & (position_ids < cos.shape[0])
         torch_private.assert_later(inside.all(), "position_ids reaches outside the tables")
-    elif position_ids.is_cpu:
+    elif position_ids.is_cpu and not (
+        torch_private.transforms_active() or torch_private.dispatch_modes()
+    ):
         least, most = (bound.item() for bound in position_ids.aminmax())
         if least < 0 or most >= cos.shape[0]:
             raise ParametersInvalid(
                 f"position_ids runs from {least} to {most}; cos has {cos.shape[0]} rows"
             )
     else:
-        cos.detach()[:, :1].index_select(0, position_ids.flatten())
+        torch.empty(cos.shape[0], device=position_ids.device).index_select(
+            0, position_ids.flatten()
+        )
 
 
 def _head_norm(name: str, weight: Tensor | None, norm: Norm) -> HeadNorm:

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from mindspeed_rope import ParametersInvalid, qk_norm_rope, rotary_mul, rotary_position_embedding
 from mindspeed_rope.ops.rope import Norm
 from tests import reference
-from tests.reference import assert_rounded
+from tests.reference import assert_rounded, assert_same_bits
 from tests.targets import counting
 
 WIDTH, HEAD = 24, 40
@@ -127,6 +128,44 @@ def test_bad_input_is_named(change, message):
     x, table = torch.ones(2, 3, 5, HEAD), torch.ones(5, WIDTH)
     with pytest.raises(ParametersInvalid, match=message):
         qk_norm_rope(**{"q": x, "k": x, "cos": table, "sin": table} | change)
+
+
+@pytest.mark.parametrize("ids", [(2, 1, 5, 1), ()], ids=["five axes", "one axis"])
+def test_position_ids_suit_any_rank(ids):
+    x = torch.randn(*(2, 3, 5, 2)[: len(ids)], HEAD)
+    (cos, sin), ids = torch.randn(2, 9, WIDTH), torch.randint(9, ids)
+    y = rotary_mul(x, cos, sin, position_ids=ids)
+    assert_rounded(y, reference.rotate(x, cos[ids], sin[ids]))
+
+
+def test_position_ids_with_a_norm_across_heads():
+    x, (cos, sin), ids = torch.randn(5, 5, HEAD), torch.randn(2, 9, WIDTH), torch.randperm(5)
+    options = {"q_weight": torch.rand(5 * HEAD), "across_heads": True}
+    found = qk_norm_rope(x, x, cos, sin, **options, head_axis=0, position_ids=ids)
+    assert_same_bits(found[0], qk_norm_rope(x, x, cos[ids], sin[ids], **options, head_axis=0)[0])
+    with pytest.raises(ParametersInvalid, match="all heads must share a position"):
+        qk_norm_rope(x, x, cos, sin, **options, position_ids=ids)
+
+
+def test_position_ids_whose_values_cannot_be_read():
+    x, (cos, sin) = torch.randn(2, 5, HEAD), torch.randn(2, 9, WIDTH)
+    ids = torch.randint(9, (2, 5))
+
+    def rotated(x, ids, cos=cos, sin=sin):
+        return rotary_mul(x, cos, sin, position_ids=ids)
+
+    assert_rounded(torch.vmap(rotated)(x, ids), reference.rotate(x, cos[ids], sin[ids]))
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        torch.vmap(rotated)(x, ids + 9)
+    with FakeTensorMode() as mode:
+        assert rotated(*map(mode.from_tensor, (x, ids, cos, sin))).shape == x.shape
+
+
+def test_a_learned_row_that_many_tokens_read_rounds_its_gradient_once():
+    x, ids = torch.ones(1000, HEAD), torch.zeros(1000, dtype=torch.int64)
+    cos, sin = torch.ones(2, 3, WIDTH, dtype=torch.bfloat16)
+    y = rotary_mul(x, cos.requires_grad_(), sin, position_ids=ids)
+    assert torch.autograd.grad(y.sum(), cos)[0][0].tolist() == [1000] * WIDTH
 
 
 def test_a_compiled_call_refuses_an_id_outside_the_table():
