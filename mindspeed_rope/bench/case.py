@@ -62,7 +62,8 @@ class Contender(NamedTuple):
     """It is a module, whose parameters get gradients too. Those are not compared."""
 
 
-class RunWithin(NamedTuple):
+@dataclass(frozen=True)
+class RunWithin:
     """A `Run` that its caller must put in `setting`, which takes too long to enter at each call."""
 
     run: Run
@@ -100,11 +101,12 @@ def contenders(
     def fresh_inputs() -> list[Tensor]:
         return [_twin(tensor).requires_grad_(backward) for tensor in inputs]
 
-    sets, outputs = [fresh_inputs() for _ in range(count)], ()
+    sets = [fresh_inputs() for _ in range(count)]
+    outputs: tuple[Tensor, ...] = ()
     if backward:
         with entries[OURS].setting():
-            outputs = _tuple(entries[OURS].make()(*fresh_inputs()))  # type: ignore[assignment]
-    grads: list[list[Tensor]] = [[torch.randn_like(out) for out in outputs] for _ in range(count)]
+            outputs = _tuple(entries[OURS].make()(*fresh_inputs()))
+    grads = [[torch.randn_like(out) for out in outputs] for _ in range(count)]
     del outputs
 
     def passes(entry: Contender) -> Run:

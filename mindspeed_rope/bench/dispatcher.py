@@ -130,7 +130,8 @@ def _build(shape: Shape, plan: Plan) -> dict[str, Run]:
     options |= {"mscale": shape.mscale, "inverse": shape.inverse}
 
     def calling(fused: bool, offsets: list[int] | None) -> Any:
-        table, packed = freqs, {}
+        table = freqs
+        packed: dict[str, Any] = {}
         if offsets:
             cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=plan.device)
             table = freqs[: stock.longest(offsets)]
