@@ -32,6 +32,7 @@ CPU = torch.device("cpu")
 def briefly(monkeypatch):
     monkeypatch.setattr(timing, "_ROUNDS", 1)
     monkeypatch.setattr(timing, "_MOST_CALLS", 1)
+    monkeypatch.setattr(timing.gc, "collect", lambda: 0)  # It takes longer than these cases.
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
@@ -173,6 +174,7 @@ def test_a_region_is_one_call_each_way_and_its_peers_are_what_they_say(shape):
     assert measure(lambda: regions._build(shape, CPU), samples.model_support).dropped == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", layers._MODELS, ids=lambda model: model.name)
 def test_stock_agrees_with_ours_in_whole_layers(model):
     small = model.for_cpu()._replace(tokens=32, hidden=64, mlp=64)
