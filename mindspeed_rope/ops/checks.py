@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +34,11 @@ def check_float(name: str, value: object, like: Tensor | Layout | None = None) -
         )
     if like is not None:
         check_device(name, value, like)
+
+
+def check_eps(eps: Any) -> None:
+    if not isinstance(eps, (float, int, torch.SymFloat, Real)) or not eps >= 0:
+        raise ParametersInvalid(f"eps is {eps!r}; it must be a number, 0 or more")
 
 
 def check_device(name: str, value: Tensor | Layout, like: Tensor | Layout) -> None:

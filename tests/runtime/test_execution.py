@@ -128,6 +128,15 @@ def test_batched_gradients(mode):
     torch.testing.assert_close(found, torch.stack(each))
 
 
+def test_batched_gradients_of_a_learned_table_after_a_norm():
+    cos, grads = COS.clone().requires_grad_(), torch.randn(3, *X.shape)
+    with configure(backend="torch"):
+        y, _ = qk_norm_rope(X, X, cos, SIN, torch.rand(24))
+    each = [torch.autograd.grad(y, cos, grad, retain_graph=True)[0] for grad in grads]
+    (found,) = torch.autograd.grad(y, cos, grads, is_grads_batched=True)
+    torch.testing.assert_close(found, torch.stack(each))
+
+
 def test_a_dtensor_sharded_over_heads():
     from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from ...errors import ParametersInvalid
 from ...runtime import settings
 from ...runtime.execution import run
+from ..checks import check_eps
 from . import reference
 from .modules import known_norm
 from .operations import NORM
 from .spec import KINDS, check_inputs
 
 _MODULES = (torch.nn.LayerNorm, torch.nn.RMSNorm)
-_NUMBERS = (float, int, torch.SymFloat)
 
 
 def layernorm_scale_shift(
@@ -103,8 +103,8 @@ def _check_branch(branch: object) -> None:
 def _apply(kind: str, eps: Any, *tensors: Any) -> tuple[Tensor, ...]:
     if kind not in KINDS:
         raise ParametersInvalid(f"kind is {kind!r}; it must be one of {', '.join(KINDS)}")
-    if not isinstance(eps, _NUMBERS):
-        raise ParametersInvalid(f"eps is {eps!r}; it must be a number, 0 or more")
+    if type(eps) is not float:  # A float is checked once for each layout.
+        check_eps(eps)
     x, _, _, _, _, scale, shift = tensors
     like = ""
     if isinstance(shift, Tensor):
@@ -140,7 +140,6 @@ def _with_module(
     given = {"branch": branch, "gate": gate, "scale": scale, "shift": shift}
     if known:  # Otherwise a hook may yet fetch the parameters.
         given |= {"weight": known.weight, "bias": known.bias}
-        if not isinstance(known.eps, _NUMBERS) or not known.eps >= 0:
-            raise ParametersInvalid(f"eps is {known.eps!r}; it must be a number, 0 or more")
+        check_eps(known.eps)
     check_inputs({"x": x} | {key: value for key, value in given.items() if value is not None})
     return reference.unfused(module, x, branch, gate, scale, shift)

@@ -16,7 +16,7 @@ import torch
 
 from ...errors import ParametersInvalid
 from ...runtime.operation import Declined, Layout, Output
-from ..checks import check_float, surely
+from ..checks import check_eps, check_float, surely
 
 KINDS = ("layer", "rms")
 INPUTS = ("x", "branch", "gate", "weight", "bias", "scale", "shift")
@@ -114,8 +114,7 @@ def describe(options: Options, layouts: Sequence[Layout | None]) -> Call:
     inputs = _by_name(layouts)
     x = inputs["x"]
     check_inputs(inputs)
-    if not options.eps >= 0:
-        raise ParametersInvalid(f"eps is {options.eps!r}; it must be a number, 0 or more")
+    check_eps(options.eps)
     names = ["residual"] * ("branch" in inputs) + ["y"] * (options.kind != "none")
     return _call(options, x, inputs, dict.fromkeys(names, Output(x.shape, x.dtype)))
 

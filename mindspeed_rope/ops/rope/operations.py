@@ -123,8 +123,13 @@ def _differentiate_reference(
         for index in wanted:  # An alias, so that a table which is passed twice counts once each.
             inputs[index] = inputs[index].view_as(inputs[index])
         outputs = composition.reference(plans.describe(ROPE, options, inputs), *inputs)
-        total = sum((y * grad).sum() for y, grad in zip(outputs, grads, strict=True))
-    return torch.autograd.grad(total, [inputs[i] for i in wanted], create_graph=create_graph)
+    rotated = [index for index, y in enumerate(outputs) if y.requires_grad]
+    return torch.autograd.grad(
+        [outputs[i] for i in rotated],
+        [inputs[i] for i in wanted],
+        [grads[i] for i in rotated],
+        create_graph=create_graph,
+    )
 
 
 ROPE = register(

@@ -11,7 +11,7 @@ from ...errors import ParametersInvalid
 from ...runtime import settings, torch_private
 from ...runtime.execution import plain_formula
 from ...runtime.settings import check_choice
-from ..checks import check_broadcast, check_float
+from ..checks import check_broadcast, check_eps, check_float
 from .api import HeadNorm, rotate, rotate_qk
 from .describe import MAX_AXES
 from .operations import NO_PARAMETERS, ROPE, table_grads
@@ -115,8 +115,7 @@ def qk_norm_rope(
     _check_flags(across_heads=across_heads, zero_centered=zero_centered)
     check_float("q", q)
     check_float("k", k, q)
-    if not isinstance(eps, (float, int, torch.SymFloat)):
-        raise ParametersInvalid(f"eps is {eps!r}; it must be a number, 0 or more")
+    check_eps(eps)
     axis = 0
     if across_heads:
         if head_axis not in (*range(-q.dim(), -1), *range(q.dim() - 1)):

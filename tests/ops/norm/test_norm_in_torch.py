@@ -1,10 +1,11 @@
 """The norm family beside offloading, saved-tensor hooks, subclasses and tracers."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
-from mindspeed_rope import gated_residual, gated_residual_norm
+from mindspeed_rope import configure, gated_residual, gated_residual_norm, layernorm_scale_shift
 from tests.ops.norm.norm_reference import NAMES, check, definition, fused, inputs, leaves, passes
 from tests.targets import counting
 
@@ -122,3 +123,10 @@ def test_a_traced_block_keeps_its_kernels_and_gradients_at_every_length(tracer):
                 grads.append(torch.autograd.grad(loss, list(function.parameters())))
             assert calls == {"numba": 4}
         torch.testing.assert_close(*grads)
+
+
+def test_eps_may_be_a_numpy_number():
+    norm, (x, scale) = torch.nn.LayerNorm(8, np.float32(0.5)), torch.randn(2, 1, 3, 8)
+    with configure(backend="torch"):
+        found = layernorm_scale_shift(norm, x, scale, None)
+    torch.testing.assert_close(found, norm(x) * (1 + scale))
