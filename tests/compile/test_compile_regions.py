@@ -302,7 +302,10 @@ def test_a_region_leaves_no_arithmetic_behind(function, inputs):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "function, inputs, expected",
-    [(per_head, qk_inputs, QK_NORM), (residual_and_modulated_norm, residual_inputs, WITH_SUM)],
+    [
+        (layer_norm_per_head, qk_inputs, QK_NORM),
+        (residual_and_modulated_norm, residual_inputs, WITH_SUM),
+    ],
 )
 def test_a_number_of_tokens_that_depends_on_data(function, inputs, expected):
     def of_some_tokens(x, *others):
