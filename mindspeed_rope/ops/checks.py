@@ -37,7 +37,7 @@ def check_float(name: str, value: object, like: Tensor | Layout | None = None) -
 
 
 def check_eps(eps: Any) -> None:
-    if not isinstance(eps, (float, int, torch.SymFloat, Real)) or not eps >= 0:
+    if not isinstance(eps, (float, int, torch.SymFloat, Real)) or eps < 0 or eps != eps:
         raise ParametersInvalid(f"eps is {eps!r}; it must be a number, 0 or more")
 
 

@@ -92,7 +92,7 @@ class Operation:
     family: str
     """Which of a back end's modules has that function."""
     inputs: tuple[str, ...]
-    options: type[Any]
+    options: Any
     """A NamedTuple of bool, int, float, str and such tuples. Callers may pass plain tuples."""
     describe: Callable[[Any, Sequence[Any]], Any]
     """From the options and each input's `Layout` or None, a `Call`. Raises for bad input."""

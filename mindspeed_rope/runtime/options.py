@@ -23,13 +23,13 @@ def named(kind: Any, options: Any) -> Any:
     return _fill(kind, iter(flatten(options)))
 
 
-def _fill(kind: type[Any], scalars: Iterator[Any]) -> Any:
+def _fill(kind: Any, scalars: Iterator[Any]) -> Any:
     if not issubclass(kind, tuple):
         return kind(next(scalars))
     return kind(*(_fill(field, scalars) for field in _fields(kind).values()))
 
 
-def parameters(kind: type[Any], prefix: str = "") -> Iterator[str]:
+def parameters(kind: Any, prefix: str = "") -> Iterator[str]:
     """Each scalar as a parameter of an operator's schema."""
     for name, field in _fields(kind).items():
         if issubclass(field, tuple):

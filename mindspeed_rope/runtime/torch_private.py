@@ -40,7 +40,7 @@ next_node_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr"
 def running_node_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     try:
-        return torch._C._current_autograd_node()._sequence_nr()  # type: ignore[attr-defined]
+        return torch._C._current_autograd_node()._sequence_nr()
     except AttributeError:
         return None
 

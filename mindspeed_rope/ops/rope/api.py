@@ -140,7 +140,8 @@ def apply(
     k_norm: HeadNorm = _NO_NORM,
 ) -> tuple[Tensor, ...]:
     """Run any region. Options are plain tuples here, since a named one costs a Python call."""
-    cos, sin = (*tables, None, None)[:2]
+    padded_tables: Any = (*tables, None, None)
+    cos, sin = padded_tables[:2]
     where: Any = _BROADCAST
     if isinstance(positions, tuple):
         positions, cp_size, cp_rank, per_token, max_seqlen = positions

@@ -91,6 +91,7 @@ def describe(options: Options, layouts: Sequence[Any]) -> Call:
     )
     table_rows = tables[0].shape[0] if tables else 0
     packed = options.positions.kind == "packed"
+    position_view: View | None
     if packed:
         position_view = View(POSITIONS, 0, (position_layout.strides[0], 0, 0), 0, 0, 0)
     else:
