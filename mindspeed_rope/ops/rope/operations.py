@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ...runtime import plans
-from ...runtime.execution import register, run
+from ...runtime.execution import plain_formula, register, run
 from ...runtime.operation import Operation, Tensors
 from . import composition, reference
 from .describe import describe, describe_table_grads
 from .spec import (
     BACKWARD_INPUTS,
     COS,
+    GRAD,
     INPUTS,
     POSITIONS,
     Q_WEIGHT,
@@ -88,7 +89,7 @@ def _backward(
         if lone and is_plain(options, saved):
             sums = table_grads(options, backend, tensors, needs[COS], needs[SIN])
         else:
-            sums = _differentiate_reference(options, saved, learned, grads)
+            sums = _differentiate_reference(ROPE, options, saved, learned, grads)
         for index, total in zip(learned, sums, strict=True):
             found[index] = total
     return found
@@ -115,19 +116,29 @@ def table_grads(
     return run(TABLE_GRADS, (options, cos, sin), backend, tensors)
 
 
+def _table_grads_backward(
+    options: TableGradOptions, _: str, saved: Sequence[Any], needs: Sequence[bool], grads: Tensors
+) -> list[Tensor | None]:
+    """The sums depend on x and on its gradient, and not on the tables."""
+    wanted = [index for index in (0, GRAD) if needs[index]]
+    sums = _differentiate_reference(TABLE_GRADS, options, saved, wanted, grads) if wanted else ()
+    found = dict(zip(wanted, sums, strict=True))
+    return [found.get(index) for index in range(len(BACKWARD_INPUTS))]
+
+
 def _differentiate_reference(
-    options: Options, saved: Sequence[Any], wanted: Sequence[int], grads: Tensors
+    operation: Operation, options: Any, saved: Sequence[Any], wanted: Sequence[int], grads: Tensors
 ) -> Tensors:
     create_graph, inputs = torch.is_grad_enabled(), list(saved)
     with torch.enable_grad():
-        for index in wanted:  # An alias, so that a table which is passed twice counts once each.
+        for index in wanted:  # An alias, so that a tensor which is passed twice counts once each.
             inputs[index] = inputs[index].view_as(inputs[index])
-        outputs = composition.reference(plans.describe(ROPE, options, inputs), *inputs)
-    rotated = [index for index, y in enumerate(outputs) if y.requires_grad]
+        outputs = plain_formula(operation, options, inputs)
+    reached = [index for index, y in enumerate(outputs) if y.requires_grad]
     return torch.autograd.grad(
-        [outputs[i] for i in rotated],
+        [outputs[i] for i in reached],
         [inputs[i] for i in wanted],
-        [grads[i] for i in rotated],
+        [grads[i] for i in reached],
         create_graph=create_graph,
     )
 
@@ -156,6 +167,8 @@ TABLE_GRADS = register(
         TableGradOptions,
         describe_table_grads,
         reference.table_grads,
+        backward=_table_grads_backward,
+        saves=lambda *_: (0, COS, SIN, GRAD),
         optional=True,
     )
 )
