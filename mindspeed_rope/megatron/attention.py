@@ -23,6 +23,7 @@ from ..runtime import settings, torch_private
 from . import calls, dispatcher, qk_norms, qkv, releases, steps, yarn
 from .config import fusion_wanted
 from .layer_calls import AttentionBody
+from .offsets import DIFFER, are_equal
 from .options import state
 from .qk_norms import NO_NORM
 from .releases import ATTENTION, Signature
@@ -129,6 +130,8 @@ def _make_request(
             return None  # Stock's split alone makes views, which cost nothing.
     elif settings.current().rounding == "eager":
         return None  # Only the modules give their own bits.
+    elif why := qk_norms.reason_to_keep(config, call["hidden_states"].device):
+        return why
 
     offsets = None
     if packed is not None and angles is not None:
@@ -137,8 +140,8 @@ def _make_request(
         offsets, k_offsets = packed.cu_seqlens_q_padded, packed.cu_seqlens_kv_padded
         offsets = packed.cu_seqlens_q if offsets is None else offsets
         k_offsets = packed.cu_seqlens_kv if k_offsets is None else k_offsets
-        if offsets is None or not steps.same_offsets(offsets, k_offsets):
-            return "cu_seqlens_q and cu_seqlens_kv are not the same tensor"
+        if offsets is None or not are_equal(offsets, k_offsets):
+            return DIFFER
     return _Request(angles, body.rope_arguments(layer, packed, offsets), q_norm, k_norm)
 
 

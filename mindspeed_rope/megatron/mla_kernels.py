@@ -86,6 +86,8 @@ def assemble(
         length, where = max(rows, q.shape[0] * positions.cp_size), (positions.cu_seqlens,)
         if positions.cp_size > 1:
             where += positions.cp_rank, positions.cp_size
+        # Hybrid context parallelism may give a batch to one rank, whose embedding would cut it.
+        if max(positions.cp_size, config.context_parallel_size) > 1:
             options["packed_seq"] = True
     cos, sin = layer.rotary_pos_emb.get_cached_cos_sin(length, **options)
     key_dim, rotary_dim = config.qk_head_dim, config.qk_pos_emb_head_dim

@@ -21,6 +21,7 @@ from ..patching import PatchManager, home_of, name_of
 from . import calls, dispatcher, mla_kernels, releases, replacements, steps
 from .config import ASKED, fusion_wanted
 from .layer_calls import MlaAssembly, closed_over
+from .offsets import DIFFER, are_equal
 from .options import state
 
 Function = Callable[..., Any]
@@ -125,8 +126,8 @@ def _fused_assembly(
     if not dispatcher.is_ours(rotate):
         return f"{name_of(rotate)} has replaced apply_rotary_pos_emb"
     offsets = arguments["cu_seqlens"]
-    if not steps.same_offsets(offsets, body.variable("cu_seqlens_kv")):
-        return "cu_seqlens_q and cu_seqlens_kv are not the same tensor"
+    if not are_equal(offsets, body.variable("cu_seqlens_kv")):
+        return DIFFER
     if shared.dim() != (3 if offsets is None else 2):
         return "its packed input is not [tokens, channels]"
     if angles.shape[-1] != shared.shape[-1]:

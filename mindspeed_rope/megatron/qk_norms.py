@@ -14,7 +14,8 @@ from torch import Tensor
 from ..ops.norm.modules import known_norm
 from ..ops.rope import HeadNorm, Norm
 from ..patching import home_of
-from ..runtime import torch_private
+from ..runtime import backends, settings, torch_private
+from ..runtime.operation import Declined
 from . import releases
 
 NO_NORM = HeadNorm()
@@ -102,6 +103,38 @@ def read(module: Any, head_size: int) -> HeadNorm | str:
         ):
             return "has a sharded or wrapped parameter"
     return HeadNorm(Norm(kind, eps, bool(zero_centered)), weight, bias)
+
+
+def reason_to_keep(config: Any, device: torch.device) -> str | None:
+    """Why this job is better served by the modules, whichever they are."""
+    if config.cpu_offloading:
+        return "cpu_offloading moves only what Transformer Engine's norms mark"
+    if getattr(config, "batch_invariant_mode", False):
+        return "batch_invariant_mode needs the norms to round as they do in inference"
+    # Elsewhere on a GPU, torch's separate operators would replace the modules' own kernels.
+    if device.type == "cuda" and (why := _triton_obstacle(device, settings.current().backend)):
+        return f"only the triton back end fuses QK norms on a GPU, and {why}"
+    return None
+
+
+@torch_private.constant_when_compiled
+def _triton_obstacle(device: torch.device, setting: str) -> str | None:
+    if "triton" not in backends.candidates(setting, "rope", device.type):
+        return f"the back end is {setting}"
+    if isinstance(failure := backends.load("triton"), str):
+        return failure
+    return _device_obstacle(device)
+
+
+@functools.cache
+def _device_obstacle(device: torch.device) -> str | None:
+    from ..backends.triton.launcher import check_supported
+
+    try:
+        check_supported(device)
+    except Declined as reason:
+        return str(reason)
+    return None
 
 
 def await_parameters(module: Any) -> None:

@@ -79,14 +79,3 @@ def obstacle(code: CodeType, vocabulary: str) -> str | None:
 def step_aside(layer: Any, why: str) -> None:
     if not torch.compiler.is_compiling():
         say(f"{type(layer).__name__} fuses its rotation alone, not the steps around it: {why}")
-
-
-def same_offsets(q_offsets: Any, k_offsets: Any) -> bool:
-    """Whether queries and keys are packed alike, as far as can be told without waiting."""
-    if q_offsets is k_offsets:
-        return True
-    if q_offsets is None or k_offsets is None or torch.compiler.is_compiling():
-        return False
-    if q_offsets.is_cpu and k_offsets.is_cpu:
-        return torch.equal(q_offsets, k_offsets)
-    return q_offsets.device == k_offsets.device and q_offsets.is_set_to(k_offsets)

@@ -54,6 +54,20 @@ def packing(lengths, padded=None, longest=None):
     return PackedSeqParams("thd", real, real, padded, padded, longest, longest)
 
 
+class OnDevice(torch.Tensor):
+    """Offsets that pass for a device's, whose values cost a wait."""
+
+    is_cpu = False
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def packed_apart(lengths):
+    """With equal offsets for keys in another tensor, as Megatron-Bridge and CUDA graphs have."""
+    packed = packing(lengths)
+    packed.cu_seqlens_kv = packed.cu_seqlens_q.clone().as_subclass(OnDevice)
+    return packed
+
+
 def arguments(layer, packed=None, percent=1.0, rows=None):
     config, generator = layer.config, torch.Generator().manual_seed(1)
     x = torch.randn(TOKENS, 1 if packed else 2, config.hidden_size, generator=generator)

@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.torch_norm import L2Norm, WrappedTorchNorm
 
 import mindspeed_rope
-from mindspeed_rope.megatron import releases
+from mindspeed_rope.megatron import offsets, qk_norms, releases
+from mindspeed_rope.runtime import backends
 from tests.megatron import layers, norm_stand_ins
 from tests.megatron.layers import FUSED, ROTATION_ONLY, Sums, build, compare, packing, passes
 from tests.megatron.megatron_calls import DEVICE, RELEASE, since
@@ -371,6 +373,77 @@ def test_keys_with_other_angles_or_offsets_than_the_queries():
     layer.core_attention = Sums()
     packed.cu_seqlens_kv = packing([7, 3, 6]).cu_seqlens_kv
     compare(layer, ROTATION_ONLY, says="cu_seqlens_kv", packed=packed)
+
+
+def test_equal_offsets_in_separate_tensors_are_fused():
+    layer = build(**RMS)
+    layer.core_attention = Sums()
+    compare(layer, FUSED, packed=layers.packed_apart([3, 7, 6]))
+
+
+def test_separate_offsets_are_read_once_until_they_change(monkeypatch):
+    packed, equal = layers.packed_apart([3, 7, 6]), mock.Mock(wraps=torch.equal)
+    q, k = packed.cu_seqlens_q, packed.cu_seqlens_kv
+    monkeypatch.setattr(torch, "equal", equal)
+    assert offsets.are_equal(q, k) and offsets.are_equal(q, k) and equal.call_count == 1
+    k[1] += 1
+    assert not offsets.are_equal(q, k) and not offsets.are_equal(q, k) and equal.call_count == 2
+    with torch.inference_mode():  # Such a tensor counts no writes.
+        k = layers.packed_apart([3, 7, 6]).cu_seqlens_kv
+        assert offsets.are_equal(q, k)
+        k[1] += 1
+        assert not offsets.are_equal(q, k)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a failed assertion ends a device's context")
+@pytest.mark.parametrize("alike", [True, False])
+def test_a_captured_graph_follows_its_warm_up_and_checks_its_offsets(monkeypatch, alike):
+    q = packing([3, 7, 6]).cu_seqlens_q
+    same, other = (layers.packed_apart(n).cu_seqlens_kv for n in ([3, 7, 6], [7, 3, 6]))
+    assert offsets.are_equal(q, same if alike else other) == alike
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch, "equal", mock.Mock(side_effect=AssertionError("a capture waited")))
+    assert offsets.are_equal(q, same) == alike
+    if alike:
+        with pytest.raises(RuntimeError, match="--rope-fusion-scope rotation"):
+            offsets.are_equal(q, other)
+
+
+@pytest.mark.parametrize("field", ["cpu_offloading", "batch_invariant_mode"])
+@pytest.mark.parametrize("fields", [{}, RMS], ids=["none", "rms"])
+def test_modes_that_need_the_norm_modules(field, fields):
+    def run(layer):
+        # Only while the layer decides: Megatron's other modules would need their libraries.
+        with layer.linear_qkv.register_forward_pre_hook(lambda *_: setattr(config, field, False)):
+            setattr(config, field, True)
+            return passes(layer)
+
+    layer = build(**fields)
+    config = layer.config
+    compare(layer, ROTATION_ONLY if fields else FUSED, run, says=field if fields else None)
+
+
+@pytest.mark.parametrize(
+    ("backend", "failure", "capability", "says"),
+    [
+        ("auto", None, (9, 0), None),
+        ("auto", None, (7, 0), "compute capability 8.0"),
+        ("auto", "it cannot be loaded: Triton is 3.2.0", (9, 0), "Triton is 3.2.0"),
+        ("apex", None, (9, 0), "the back end is apex"),
+    ],
+)
+def test_a_gpu_keeps_the_norm_modules_without_triton(
+    monkeypatch, backend, failure, capability, says
+):
+    pytest.importorskip("triton", "3.6")
+    config = build(**RMS).config
+    monkeypatch.setattr(backends, "load", lambda _: failure)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(qk_norms, "_device_obstacle", qk_norms._device_obstacle.__wrapped__)
+    with mindspeed_rope.configure(backend=backend):
+        why = qk_norms.reason_to_keep(config, torch.device("cuda", 0))
+    assert says in why if says else why is None
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -168,6 +169,24 @@ def test_a_head_count_that_old_kernels_overrun(on_cuda):
     ran = on_cuda()
     compare(build(num_attention_heads=3), FUSED if RELEASE < 20 else 0)
     assert bool(ran) == (RELEASE >= 20)
+
+
+@since(13)
+def test_equal_offsets_in_separate_tensors_keep_megatrons_kernels(on_cuda):
+    ran, layer = on_cuda(), build()
+    layer.core_attention = layers.Sums()
+    compare(layer, 0, packed=layers.packed_apart([3, 7, 6]))
+    assert ran == ["q", "kv"]
+
+
+@since(21)
+def test_a_batch_that_hybrid_context_parallelism_gives_to_one_rank(on_cuda):
+    ran, layer, packed = on_cuda(), build(), packing([3, 13])
+    packed.local_cp_size, packed.cp_group = 1, layer.pg_collection.cp
+    layer.config.context_parallel_size = 2
+    layer.rotary_pos_emb.cp_group = mock.Mock(size=lambda: 2, rank=lambda: 1)
+    compare(layer, 0, packed=packed)
+    assert ran == ["q", "kv"]
 
 
 def test_offsets_beyond_32_bits_are_left_to_ours():
