@@ -6,6 +6,7 @@
 library's code.
 """
 
-from .patch import PatchReport, patch_model, unpatch_model
+from .patch import patch_model, unpatch_model
+from .report import PatchReport
 
 __all__ = ["PatchReport", "patch_model", "unpatch_model"]

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import pending, syntax
+from . import aliasing, pending, syntax
 from .norms import ProvenNorm
 
 _PREFIX = "_mindspeed_rope_"
@@ -117,7 +117,8 @@ class Deferral:
         ]
         for index, node in reversed(assignments):
             single = len(node.targets) == 1 and isinstance(node.targets[0], ast.Name)
-            if single and self._can_wait(name, index, self._inputs(node.value) - {name}):
+            inputs = aliasing.overlapping(self._inputs(node.value), self.body[: self.index + 1])
+            if single and self._can_wait(name, index, inputs - {name}):
                 node.value, found = defer(node.value, [name])
                 names = found + names
             if node is self.body[index]:  # It is in no branch, so it hides all earlier ones.
@@ -160,7 +161,7 @@ class Deferral:
         if name.startswith(_PREFIX) or name in (*self.norms, *pending.VIEWS, "cat", "type_as"):
             return False
         passed = [*call.args, *(keyword.value for keyword in call.keywords)]
-        return any(isinstance(x, ast.Name) and x.id in inputs for x in passed)
+        return any(aliasing.base(x) in inputs for x in passed)
 
     def _is_read_after(self, read: ast.Name) -> bool:
         return any(other.lineno > read.lineno for other in syntax.reads(read.id, *self.body))

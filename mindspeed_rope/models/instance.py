@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -102,14 +103,15 @@ def install(module: Any, forward: Callable[..., Any]) -> None:
     for holder, name in slots:
         holder[name] = MethodType(forward, module)
     vars(module)[_SWITCH] = True
-    vars(module)[_REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+    vars(module).update({name: MethodType(copier, module) for name, copier in _COPIERS.items()})
 
 
 def remove(module: Any) -> bool:
     """Whether there was anything to remove."""
     if not vars(module).pop(_SWITCH, False):
         return False
-    del vars(module)[_REPLICATE]
+    for name in _COPIERS:
+        del vars(module)[name]
     for holder, name in _slots(module):
         if _is_ours(holder.get(name)):
             holder[name] = MethodType(type(module).forward, module)
@@ -120,12 +122,37 @@ def remove(module: Any) -> bool:
 
 def _replicate_for_data_parallel(module: Any) -> Any:
     """`DataParallel` copies a module's attributes, and they would stay bound to the original."""
-    replica = getattr(type(module), _REPLICATE)(module)
-    for name in "forward", _REPLICATE:
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name in "forward", *_COPIERS:
         method = vars(replica).get(name)
         if type(method) is MethodType and method.__self__ is module:
             vars(replica)[name] = MethodType(method.__func__, replica)
     return replica
 
 
-_REPLICATE = _replicate_for_data_parallel.__name__
+def _unpatched_state(module: Any) -> dict[str, Any]:
+    """For picklers and `copy.copy`, whose copy would otherwise run the original module."""
+    stock = MethodType(type(module).forward, module)
+    return {
+        name: stock if _is_ours(value) else value
+        for name, value in type(module).__getstate__(module).items()
+        if name not in (_SWITCH, *_COPIERS) and not (name == "forward" and _is_ours(value))
+    }
+
+
+def _deep_copy(module: Any, memo: dict[int, Any]) -> Any:
+    """With the patch, which `_unpatched_state` would drop."""
+    cls: Any = type(module)
+    if hasattr(cls, "__deepcopy__"):
+        return cls.__deepcopy__(module, memo)
+    twin = memo[id(module)] = cls.__new__(cls)
+    twin.__setstate__(copy.deepcopy(cls.__getstate__(module), memo))
+    return twin
+
+
+_COPIERS: dict[str, Callable[..., Any]] = {
+    "_replicate_for_data_parallel": _replicate_for_data_parallel,
+    "__getstate__": _unpatched_state,
+    "__deepcopy__": _deep_copy,
+}
+"""Python and torch look these up on the instance."""

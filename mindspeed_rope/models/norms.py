@@ -35,7 +35,7 @@ from .source import Unfusable
 
 _ROOTS = frozenset(("layer_norm", "pow", "rms_norm", "rsqrt", "sqrt"))
 _NAMES = LAYOUT_NAMES | _ROOTS | {"bias", "functional", "mean", "nn", "square", "var", "weight"}
-_NAMES |= {"is_torch_npu_available", "npu_rms_norm", "torch_npu"}  # diffusers' RMSNorm.
+_NAMES |= {"npu_rms_norm", "torch_npu"}  # diffusers' RMSNorm.
 
 
 class NormPlan(NamedTuple):
@@ -63,7 +63,11 @@ class ProvenNorm(Prover):
         self.has_weight, self.has_bias = (name in self.purity.used for name in ("weight", "bias"))
         parameters = self._parameters(module)
         shapes = [getattr(parameter, "shape", None) for parameter in parameters]
-        width = (shapes[0] or getattr(module, "normalized_shape", None) or (32,))[-1]
+        if any(shape is not None and len(shape) != 1 for shape in shapes):
+            raise Unfusable("its parameters do not have one entry for each channel")
+        # Under ZeRO-3 and FSDP, a weight may be empty until the module runs.
+        declared = getattr(module, "normalized_shape", None) or shapes[0] or 0
+        width = (declared if isinstance(declared, int) else declared[-1]) or 32
         samples = [None if shape is None else Sample.on_cpu(width) for shape in shapes]
         proof = isolated(lambda: self.prove((Sample.on_cpu(2, 4, width), *samples), module))
         if isinstance(proof, Unfusable):
@@ -110,7 +114,8 @@ class ProvenNorm(Prover):
         for exact in True, False:
             x, weight, bias = (sample and sample.draw(generator, exact) for sample in samples[:3])
             vars(stand_in).update(weight=weight, bias=bias)
-            before = (spread(x) if exact else x).clone()
+            # Small values show up an epsilon that depends on the dtype.
+            before = (spread(x) if exact else x.div_(32)).clone()
             y = self.forward(stand_in, x)
             if not isinstance(y, Tensor) or y.shape != x.shape or not torch.equal(x, before):
                 raise Unfusable("it does not return a new tensor of its input's shape")
@@ -144,14 +149,16 @@ class ProvenNorm(Prover):
     def defer(self, module: Any, source: Any, widened: bool = False) -> Any:
         """`module(source)`, pending unless somebody has hooked or replaced the module."""
         x = source.x if type(source) is Residual else source
-        worthwhile = not self.is_native or is_large(x)
-        if worthwhile and self._can_bypass(module) and (found := self.find(module, x, widened)):
+        # On a CPU, torch's RMSNorm is several operators too.
+        has_kernel = self.is_native and not (self.kind == "rms" and getattr(x, "is_cpu", False))
+        worthwhile = not has_kernel or is_large(x)
+        if worthwhile and self.can_bypass(module) and (found := self.find(module, x, widened)):
             plan, weight, bias = found
             return Normalized(module, source, widened, x, (plan.norm, weight, bias), plan)
         x = source if type(source) is Tensor else force(source)
         return module(x.float() if widened else x)
 
-    def _can_bypass(self, module: Any) -> bool:
+    def can_bypass(self, module: Any) -> bool:
         same = type(module) is self.cls and self.cls.forward is self.forward
         return same and calls_forward_only(module, False, True) and instance.has_own_forward(module)
 

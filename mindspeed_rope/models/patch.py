@@ -2,39 +2,20 @@
 
 from __future__ import annotations
 
-import collections
-import re
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..errors import ParametersInvalid
-from . import instance
+from . import aliasing, instance, source
 from .norms import ProvenNorm
-from .rewrite import MODULATION, RESIDUAL, Rewritten, is_torch, rewrite
+from .probing import Prover
+from .report import Entry, PatchReport, small_calls
+from .rewrite import MODULATION, RESIDUAL, Region, Rewritten, is_torch, rewrite
 from .source import Unfusable
 
 RMS_NORM = "RMSNorm"
-
-
-@dataclass
-class PatchReport:
-    """Both fields are keyed by a module's name in the model, which for the model itself is ""."""
-
-    fused: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Which of "RoPE", "QK norm", "RMSNorm", "norm with modulation" and "gated residual"."""
-    left: dict[str, str] = field(default_factory=dict)
-    """What was left in the module, and why."""
-
-    def __str__(self) -> str:
-        rows = [("fused", name, ", ".join(kinds)) for name, kinds in self.fused.items()]
-        rows += [("left", name, reason) for name, reason in self.left.items()]
-        counts = collections.Counter(
-            f"{state} {re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name) or 'the model'}: {text}"
-            for state, name, text in rows
-        )
-        return "\n".join(line + f" ({n} modules)" * (n > 1) for line, n in counts.items())
+_OVERWRITTEN = "its input is later changed in place, and a kernel's backward pass would need it"
 
 
 def patch_model(model: torch.nn.Module) -> PatchReport:
@@ -46,17 +27,30 @@ def patch_model(model: torch.nn.Module) -> PatchReport:
     report, analysis = PatchReport(), _Analysis()
     found = [(name, module, analysis.of(module)) for name, module in model.named_modules()]
     # Elsewhere a gate is rarely one of a sample's or a token's channels.
-    modulated = any(MODULATION in rewritten.fused for _, _, rewritten in found)
-    for name, module, (forward, kinds, left, _) in found:
-        reasons = [f"{what}: {reason}" for what, reason in left.items()]
-        if kinds := [kind for kind in kinds if modulated or kind != RESIDUAL]:
+    modulated = any(r.kind == MODULATION for _, _, rewritten in found for r in rewritten.fused)
+    has_large_only = False
+    for name, module, (forward, regions, left, _) in found:
+        entry = Entry(report, name, [], [f"{what}: {reason}" for what, reason in left.items()])
+        if regions := [region for region in regions if modulated or region.kind != RESIDUAL]:
             try:
                 instance.install(module, forward)
-                report.fused[name] = tuple(dict.fromkeys(kinds))
             except Unfusable as reason:
-                reasons.append(f"{type(module).__name__}: {reason}")
-        if reasons:
-            report.left[name] = "; ".join(reasons)
+                entry.reasons.append(f"{type(module).__name__}: {reason}")
+                regions = []
+        for kind, rotary, norm_name in regions:
+            provers: list[Prover] = [rotary] if rotary else []
+            if norm_name is not None:
+                norm: Any = analysis.norm(child := module.get_submodule(norm_name))
+                if norm_name and not norm.can_bypass(child):
+                    entry.reasons.append(f"{kind}: {norm_name} has a hook or another forward")
+                    continue
+                provers.append(norm)
+                has_large_only |= norm.is_native
+            has_large_only |= kind in (MODULATION, RESIDUAL)
+            entry.regions.append((kind, provers))
+        entry.publish()
+    if report.fused:
+        report.small_calls = small_calls(has_large_only)
     if not report.fused and not report.left:
         report.left[""] = "it has no rotary function, RMSNorm or modulation that can be fused"
     return report
@@ -78,26 +72,48 @@ class _Analysis:
     def __init__(self) -> None:
         self._norms: dict[Any, ProvenNorm | str] = {}
         self._forwards: dict[Any, Rewritten] = {}
+        self._overwrites: dict[type, set[str]] = {}
+        self._overwritten: set[int] = set()
 
     def of(self, module: torch.nn.Module) -> Rewritten:
-        children = {name: self._norm(child) for name, child in module.named_children()}
+        """A module must come before its children."""
+        if id(module) in self._overwritten:
+            return Rewritten(None, [], {type(module).__name__: _OVERWRITTEN})
+        children = {name: self.norm(child) for name, child in module.named_children()}
         norms = {name: norm for name, norm in children.items() if isinstance(norm, ProvenNorm)}
+        for name in norms.keys() & self._overwritten_inputs(type(module)) if norms else ():
+            if norms.pop(name).kind == "rms":  # A LayerNorm is not patched itself.
+                self._overwritten.add(id(module.get_submodule(name)))
         key = type(module), *norms.items(), type(getattr(module, "processor", None))
         if key not in self._forwards:
             found = self._look_at(module, norms)
-            is_native = getattr(self._norm(module), "is_native", False)
-            large_only = is_native or {*found.fused} <= {MODULATION, RESIDUAL}
+            is_native = getattr(self.norm(module), "is_native", False)
+            large_only = is_native or all(r.kind in (MODULATION, RESIDUAL) for r in found.fused)
             forward = found.function and instance.make_forward(
                 type(module), found.function, large_only
             )
             self._forwards[key] = found._replace(function=forward)
         return self._forwards[key]
 
+    def _overwritten_inputs(self, cls: Any) -> set[str]:
+        """The children whose inputs `forward` changes in place.
+
+        A norm that widens its input saves the copy and so allows that. A kernel saves the input.
+        """
+        if cls not in self._overwrites:
+            try:
+                body = source.parse(source.undecorated(cls.forward)).body
+            except (Unfusable, AttributeError):  # A ScriptModule's class has no forward to read.
+                body = []
+            self._overwrites[cls] = aliasing.overwritten_arguments(body)
+        return self._overwrites[cls]
+
     def _look_at(self, module: Any, norms: dict[str, ProvenNorm]) -> Rewritten:
-        cls, norm = type(module), self._norm(module)
+        cls, norm = type(module), self.norm(module)
         if isinstance(norm, ProvenNorm):
-            alone = norm.kind == "rms"  # torch has a LayerNorm kernel.
-            return Rewritten(norm.alone, [RMS_NORM], {}) if alone else Rewritten(None, [], {})
+            if norm.kind != "rms":  # torch has a LayerNorm kernel.
+                return Rewritten(None, [], {})
+            return Rewritten(norm.alone, [Region(RMS_NORM, norm="")], {})
         if isinstance(module, torch.jit.ScriptModule) or is_torch(cls.forward):
             return Rewritten(None, [], {})
         try:
@@ -108,7 +124,7 @@ class _Analysis:
             found.left[cls.__name__] = norm
         return found
 
-    def _norm(self, module: Any) -> ProvenNorm | str:
+    def norm(self, module: Any) -> ProvenNorm | str:
         """The module's kind of norm, or why it is none. Only a leaf can be one."""
         if next(module.children(), None) is not None or isinstance(module, torch.jit.ScriptModule):
             return ""

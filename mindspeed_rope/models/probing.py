@@ -16,6 +16,8 @@ from .source import Unfusable
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN = (Tensor, torch.nn.Parameter)
 _MAX_LAYOUTS = 512
+_MAX_KEPT = 256
+"""An axis as long as some tensor's rows keeps its size in a probe, up to this size."""
 
 Order = tuple[int, ...]
 
@@ -108,6 +110,9 @@ class Prover:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.has_accepted, self.refusal = False, ""
+        self.listeners: list[Callable[[], None]] = []
+        """Called when one of those two may have changed."""
         self._plans: dict[Any, Any] = {}
         self._proofs: dict[Any, Any] = {}
 
@@ -122,8 +127,8 @@ class Prover:
         except KeyError:
             pass
         shapes = [tensor[1] for tensor in _tensors(signature)]
-        kept = {shape[-1] for shape in shapes if shape}
-        large = sorted({n for shape in shapes for n in shape if n > SMALL} - kept)
+        kept = {shape[-1] for shape in shapes if shape and shape[-1] <= _MAX_KEPT}
+        large = sorted({n for shape in shapes for n in shape[:-1] if n > SMALL} - kept)
         free = (n for n in range(SMALL + 1, 99) if n not in kept)
         samples = _shrunk(signature, dict(zip(large, free, strict=False)))
         if (proof := self._proofs.get((samples, autocast))) is None:
@@ -132,15 +137,21 @@ class Prover:
             else:
                 proof = isolated(lambda: self.prove(samples, subject), device, autocast)
             self._proofs[samples, autocast] = proof
+            self._record(proof)
         if len(self._plans) >= _MAX_LAYOUTS:
             self._plans.clear()
-        if isinstance(proof, Unfusable):
-            plans.warn_once(f"a call of {self.name} is not fused: {proof}")
-            plan = None
-        else:
-            plan = self.bind(proof, signature, shapes)
+        plan = None if isinstance(proof, Unfusable) else self.bind(proof, signature, shapes)
         self._plans[signature, autocast] = plan
         return plan
+
+    def _record(self, proof: Any) -> None:
+        if isinstance(proof, Unfusable):
+            self.refusal = f"a call of {self.name} is not fused: {proof}"
+            plans.warn_once(self.refusal)
+        else:
+            self.has_accepted = True
+        for listener in self.listeners if self.refusal else ():
+            listener()
 
     def prove(self, samples: tuple[Any, ...], subject: Any) -> Any:
         """What `subject` computes, given the signature with a `Sample` for each tensor."""
@@ -171,4 +182,4 @@ def _shrunk(item: Any, sizes: dict[int, int]) -> Any:
         return tuple(_shrunk(part, sizes) for part in item)
     _, shape, strides, dtype, device = item
     order = axis_order(shape, strides) if strides else tuple(range(len(shape)))
-    return Sample(tuple(sizes.get(n, n) for n in shape), order, dtype, device)
+    return Sample((*(sizes.get(n, n) for n in shape[:-1]), *shape[-1:]), order, dtype, device)

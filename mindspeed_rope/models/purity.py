@@ -30,6 +30,7 @@ _ERRORS = AssertionError, NotImplementedError, RuntimeError, TypeError, ValueErr
 _BUILTINS = {
     f.__name__ for f in (*_ERRORS, enumerate, int, isinstance, len, list, range, tuple, zip)
 }
+_NPU_GLOBALS = ("is_torch_npu_available", "torch_npu")  # diffusers' RMSNorm.
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 _PLAIN = (bool, int, float, str, tuple, torch.dtype, type(None))
 
@@ -37,8 +38,8 @@ _PLAIN = (bool, int, float, str, tuple, torch.dtype, type(None))
 class Purity:
     """What a pure function depends on. Raises `Unfusable` for any other function.
 
-    It may use the attributes and globals in `names`, and the plain attributes and the pure methods
-    of `owner`.
+    It may use torch's attributes and functions in `names`, and the weight, bias, plain attributes
+    and pure methods of `owner`.
     """
 
     def __init__(self, function: Any, names: frozenset[str], owner: Any = None) -> None:
@@ -100,9 +101,12 @@ class Purity:
             return
         value = scope.get(name)
         is_torch = isinstance(value, ModuleType) and value.__name__.split(".")[0] == "torch"
-        if is_torch or value is torch.Tensor or name in self._names - LAYOUT_NAMES:
+        if is_torch or value is torch.Tensor or name in _NPU_GLOBALS:
             return
         self._bindings.append((scope.get, name, value))
+        package = (getattr(value, "__module__", None) or "").split(".")[0]
+        if package == "torch" and getattr(value, "__name__", None) in self._names:
+            return
         if not callable(value) or isinstance(value, type):
             raise Unfusable(f"it uses {name}")
         try:
@@ -115,10 +119,12 @@ class Purity:
             return
         self.used.add(name)
         own, cls = getattr(self._owner, "__dict__", {}), type(self._owner)
+        method = getattr(cls, name, None)
+        is_state = any(name in own.get(kind, ()) for kind in ("_parameters", "_buffers"))
+        is_owners = name in own or is_state or method not in (None, vars(torch.nn.Module).get(name))
         if name in own and isinstance(own[name], _PLAIN):
             self.settings.append(name)
-        elif name not in self._names:
-            method = getattr(cls, name, None)
+        elif name not in self._names or (is_owners and name not in ("weight", "bias")):
             if name in own or not isinstance(method, FunctionType):
                 raise Unfusable(f"it uses {name}")
             self._bindings.append((lambda name: getattr(cls, name), name, method))

@@ -26,10 +26,17 @@ _SOUNDS_LIKE_ROPE = re.compile(r"[\w.]*apply\w*(rot|rope)\w*", re.IGNORECASE)
 """Decides only whether a call that is not fused is worth reporting."""
 
 
+class Region(NamedTuple):
+    kind: str
+    rotary: Rotary | None = None
+    norm: str | None = None
+    """The name of the child that it takes in, or "" for the module itself."""
+
+
 class Rewritten(NamedTuple):
     function: Any
     """None if there is nothing to fuse."""
-    fused: list[str]
+    fused: list[Region]
     left: dict[str, str]
     """Reasons, by the name of the function that is left."""
     pending_arguments: tuple[int, ...] = ()
@@ -97,7 +104,7 @@ class _Rewriter(ast.NodeTransformer):
         self.function, self.tree, self.owner = function, tree, owner
         self.norms, self.callers, self.takes_pending = norms, callers, False
         self.deferral = Deferral(function, tree, norms)
-        self.fused: list[str] = []
+        self.fused: list[Region] = []
         self.left: dict[str, str] = {}
         self._overwritten: list[str] = []
         self._sites: dict[Any, Any] = {}
@@ -123,7 +130,7 @@ class _Rewriter(ast.NodeTransformer):
             return None
         x, names = self.deferral.norm(x, self._overwritten)
         if names:
-            self.fused += [MODULATION] * bool(terms)
+            self.fused += [Region(MODULATION, norm=name) for name in names if terms]
         elif not (self.takes_pending and self.deferral.parameter(x)):
             return None
         for argument in like:
@@ -139,7 +146,7 @@ class _Rewriter(ast.NodeTransformer):
         pending = self.deferral.call(regions.residual, node, *given, ast.Constant(flags), *like)
         forced = self.deferral.call(force, node, pending)
         self.deferral.residuals[forced] = pending
-        self.fused.append(RESIDUAL)
+        self.fused.append(Region(RESIDUAL))
         return forced
 
     def _method(self, node: Any) -> ast.AST | None:
@@ -165,7 +172,7 @@ class _Rewriter(ast.NodeTransformer):
         for index in callee.pending_arguments:
             if 0 <= index < len(node.args) and syntax.is_plain_call(node):
                 node.args[index], names = self.deferral.norm(node.args[index], self._overwritten)
-                fused += [MODULATION] * bool(names)
+                fused += [Region(MODULATION, norm=norm) for norm in names]
         if not fused:
             return None
         self.fused += fused
@@ -194,10 +201,10 @@ class _Rewriter(ast.NodeTransformer):
                     self.left[name] = str(reason)
         if self._sites[key] is None:
             return None
-        self.fused.append(ROPE)
+        self.fused.append(Region(ROPE, self._sites[key]))
         for index, argument in enumerate(node.args[:2]):
             node.args[index], names = self.deferral.norm(argument, self._overwritten)
-            self.fused += [QK_NORM] * bool(names)
+            self.fused += [Region(QK_NORM, self._sites[key], norm) for norm in names]
         return self.deferral.call(
             self._sites[key], node, node.func, *node.args, keywords=node.keywords
         )

@@ -62,6 +62,8 @@ def prove(function: Any, samples: Sequence[Any], keywords: Sequence[str]) -> Pro
     assert proof is not None
     if any(y.dtype not in DTYPES for y in (*outputs, *tensors[: len(outputs)])):
         raise Unfusable("it is not in fp32, bf16 or fp16")
+    if len(proof.tables) == 1 and tensors[-1].dtype is torch.float64:
+        raise Unfusable("its angles are in float64, and the kernels would round them to fp32")
     dtypes, orders = tuple(y.dtype for y in outputs), tuple(map(output_order, outputs))
     return proof._replace(dtypes=dtypes, orders=orders, returns_tuple=type(result) is tuple)
 

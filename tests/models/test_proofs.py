@@ -86,6 +86,45 @@ class OverTokensRMSNorm(RMSNorm):
         return x * torch.rsqrt(x.pow(2).mean(2, keepdim=True) + self.eps) * self.weight
 
 
+def rms_norm(x, eps):
+    return x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + eps)
+
+
+class FamiliarFunctionRMSNorm(RMSNorm):
+    def forward(self, x):
+        return rms_norm(x, self.eps).pow(1) * self.weight
+
+
+class FamiliarMethodRMSNorm(RMSNorm):
+    def rms_norm(self, x):
+        return rms_norm(x, self.eps)
+
+    def forward(self, x):
+        return self.rms_norm(x) * self.weight
+
+
+class FamiliarBufferRMSNorm(RMSNorm):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("var", torch.zeros(32))  # Until a checkpoint is loaded.
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps) * self.weight + self.var
+
+
+class EpsilonOfDtypeRMSNorm(RMSNorm):
+    def forward(self, x):
+        eps = self.eps if x.dtype is torch.float32 else 0.0078
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * self.weight
+
+
+class WideningRMSNorm(RMSNorm):
+    def forward(self, x):
+        y = x.float()
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + self.eps)
+        return y.type_as(x) * self.weight
+
+
 class Attention(nn.Module):
     def __init__(self, norm=RMSNorm):
         super().__init__()
@@ -110,6 +149,41 @@ class HandsInputOn(Attention):
         q = self.norm(x)
         self.act(x)
         return apply_rope(q, cos, sin)
+
+
+class HandsAViewOn(Attention):
+    def forward(self, x, cos, sin):
+        x = x + 1
+        first = x[:1]
+        q = self.norm(x)
+        self.act(first.transpose(0, 1))
+        return apply_rope(q, cos, sin)
+
+
+class HandsItsBaseOn(Attention):
+    def forward(self, x, cos, sin):
+        both = x + 1
+        q, _ = both.chunk(2)
+        q = self.norm(q)
+        self.act(both)
+        return apply_rope(q, cos, sin)
+
+
+class ScalesItsResult(Attention):
+    def forward(self, x, cos, sin):
+        residual = x = self.proj(x)
+        x = apply_rope(self.norm(x), cos, sin)
+        x *= 2
+        return x + residual
+
+
+class AddsToItsResidual(Attention):
+    def forward(self, x, cos, sin):
+        x = self.proj(x)
+        residual = x
+        x = apply_rope(self.norm(x), cos, sin)
+        residual += x
+        return residual
 
 
 class ChangesResultInPlace(Attention):
@@ -192,13 +266,30 @@ def test_each_kind_of_call_is_proved_and_a_refusal_is_logged(use, caplog):
     assert "a call of apply_rope is not fused" in caplog.text
 
 
-@pytest.mark.parametrize("norm", [EpsilonOutsideRMSNorm, OverTokensRMSNorm])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        EpsilonOutsideRMSNorm,
+        OverTokensRMSNorm,
+        FamiliarFunctionRMSNorm,
+        FamiliarMethodRMSNorm,
+        FamiliarBufferRMSNorm,
+    ],
+)
 def test_a_lookalike_norm_is_called(norm):
     assert patch_and_compare(randomized(Attention(norm)), inputs())[1] == {"RoPE": 1}
 
 
 @pytest.mark.parametrize(
-    "cls", [ChangesInputInPlace, HandsInputOn, ChangesResultInPlace, MaySkipRotation]
+    "cls",
+    [
+        ChangesInputInPlace,
+        HandsInputOn,
+        HandsAViewOn,
+        HandsItsBaseOn,
+        ChangesResultInPlace,
+        MaySkipRotation,
+    ],
 )
 def test_a_norm_does_not_wait_past_a_change_in_place(cls):
     model, given = randomized(cls()), inputs()
@@ -206,6 +297,62 @@ def test_a_norm_does_not_wait_past_a_change_in_place(cls):
         expected = model(**given)
         assert "RoPE" in patch_model(model).fused[""]
         torch.testing.assert_close(model(**given), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("cls", "norms"), [(ScalesItsResult, 1), (AddsToItsResidual, 0)])
+def test_training_may_change_a_norms_input_or_a_result_in_place(cls, norms):
+    given = {name: tensor.bfloat16() for name, tensor in inputs().items()}
+    report, counts = patch_and_compare(cls(WideningRMSNorm).bfloat16(), given, tolerance=0.05)
+    assert (counts["RoPE"], counts["QK norm"], counts["norm"]) == (1, norms, 0)
+    assert ("changed in place" in report.left.get("norm", "")) == (not norms)
+
+
+def test_an_epsilon_that_depends_on_the_dtype_is_kept():
+    norm, x = EpsilonOfDtypeRMSNorm().bfloat16(), torch.randn(2, 9, 32).bfloat16() / 50
+    expected = norm(x)
+    patch_model(norm)
+    assert torch.equal(norm(x), expected)
+
+
+def test_float64_angles_keep_their_precision(use):
+    def by_angles(x, angles, _):
+        return oddly_named(x, angles.cos().float(), angles.sin().float())
+
+    use("apply_rope", by_angles)
+    given = inputs() | {"cos": torch.rand(9, 32, dtype=torch.float64) * 1e6, "sin": None}
+    assert "angles are in float64" in patch_and_compare(Attention(), given)[0].left[""]
+
+
+def test_the_report_follows_the_probes_of_later_calls(use):
+    use("apply_rope", by_short_length)
+    report = patch_model(model := Attention())
+    assert report.fused[""] == ("RoPE", "QK norm") and not report.left
+    model(**inputs(tokens=40))
+    assert list(report.fused) == ["norm"] and "a call of apply_rope is not" in report.left[""]
+    model(**inputs(tokens=3))
+    assert report.fused[""] == ("RoPE", "QK norm") and list(report.left) == [""]
+
+
+def test_a_probe_is_small_when_tokens_are_as_many_as_channels(monkeypatch):
+    patch_model(norm := nn.RMSNorm(512))
+    shapes, stock = [], nn.functional.rms_norm
+    monkeypatch.setattr(
+        nn.functional, "rms_norm", lambda x, *rest: shapes.append(x.shape) or stock(x, *rest)
+    )
+    with launches() as counts:
+        norm(torch.randn(2, 512, 512))
+    assert counts == {"norm": 1} and set(shapes) == {(2, 5, 512)}
+
+
+def test_a_weight_may_be_sharded_away_at_patch_time():
+    model = randomized(Attention())
+    expected = outputs_and_gradients(model, given := inputs())
+    whole, model.norm.weight.data = model.norm.weight.data, torch.empty(0)
+    assert not patch_model(model).left
+    model.norm.weight.data = whole
+    with launches() as counts:
+        assert_same(outputs_and_gradients(model, given), expected)
+    assert counts["QK norm"] == 1
 
 
 def test_two_calls_share_a_launch_only_if_they_are_alike_and_independent():

@@ -27,6 +27,7 @@ from tests.models.comparing import (
 from tests.models.test_walk import build
 
 WAN, FLUX = "WanTransformer3DModel", "FluxTransformer2DModel"
+DEFAULT_SIZES = instance.MIN_ELEMENTS
 BOTH = pytest.mark.parametrize("name", ["qwen3", WAN])
 
 
@@ -163,6 +164,15 @@ def test_a_pickled_model_loads_unpatched_and_without_this_package():
     assert patch_and_compare(loaded, inputs)[1]["QK norm"] == 2
 
 
+def test_a_shallow_copy_runs_its_own_attributes():
+    norm, x = tiny()[0].model.norm, torch.randn(2, 3, 64)
+    patch_model(norm)
+    twin = copy.copy(norm)
+    twin.variance_epsilon = 1.0
+    assert torch.equal(twin(x), type(norm).forward(twin, x))
+    assert not any(map(callable, vars(twin).values()))  # cloudpickle would store our code.
+
+
 def test_a_data_parallel_replica_uses_its_own_parameters():
     norm = tiny()[0].model.norm
     patch_model(norm)
@@ -201,7 +211,9 @@ def test_accelerates_offloading(name, first):
         patch_model(model)
     accelerate.cpu_offload(model, "cpu")
     if first == "offload":
-        assert not patch_model(model).left
+        report = patch_model(model)
+        assert not any("QK norm" in kinds for kinds in report.fused.values())
+        assert all("has a hook" in reason for reason in report.left.values())
     with launches() as counts:
         torch.testing.assert_close(outputs(model, inputs), expected)
     assert counts["RoPE"] == 2 and not counts["QK norm"]  # A hook fetches each norm's weight.
@@ -275,18 +287,22 @@ def test_a_modulation_for_each_token(name, fields, inputs):
     assert patch_and_compare(model, usual | inputs)[1]["modulation"] >= 3
 
 
-def test_decoding_on_a_cpu_stays_with_torch(monkeypatch):
-    monkeypatch.setattr(instance, "MIN_ELEMENTS", {"cpu": 1 << 16})
+def test_by_default_a_short_prompt_is_fused_and_decoding_on_a_cpu_is_left(monkeypatch):
+    monkeypatch.setattr(instance, "MIN_ELEMENTS", DEFAULT_SIZES)
     model, inputs = tiny()
-    patch_model(model)
+    report = patch_model(model)
     with launches() as counts:
         model.generate(inputs["input_ids"], max_new_tokens=3, min_new_tokens=3)
     assert counts == {"RoPE": 2, "QK norm": 2, "norm": 5}
+    assert "left on a CPU under 131,072 elements: a call with one token" in str(report)
 
 
-def test_small_norms_of_torch_and_residuals_stay_with_torch(monkeypatch):
-    monkeypatch.setattr(instance, "MIN_ELEMENTS", {"cpu": 1 << 16})
-    assert patch_and_compare(*tiny(WAN))[1] == {"RoPE": 2}
+@pytest.mark.parametrize(("name", "count"), [(WAN, 2), (FLUX, 5)])
+def test_by_default_a_small_block_fuses_only_its_rotation_and_qk_norm(name, count, monkeypatch):
+    monkeypatch.setattr(instance, "MIN_ELEMENTS", DEFAULT_SIZES)
+    report, counts = patch_and_compare(*tiny(name))
+    assert counts == {"RoPE": count, "QK norm": count}
+    assert "left under 131,072 elements (2,097,152 on an accelerator): gated" in str(report)
 
 
 @pytest.mark.parametrize("name", [pytest.param("qwen3", marks=pytest.mark.slow), WAN])
