@@ -132,10 +132,11 @@ def _replicate_for_data_parallel(module: Any) -> Any:
 
 def _unpatched_state(module: Any) -> dict[str, Any]:
     """For picklers and `copy.copy`, whose copy would otherwise run the original module."""
-    stock = MethodType(type(module).forward, module)
+    cls: Any = type(module)
+    stock = MethodType(cls.forward, module)
     return {
         name: stock if _is_ours(value) else value
-        for name, value in type(module).__getstate__(module).items()
+        for name, value in cls.__getstate__(module).items()
         if name not in (_SWITCH, *_COPIERS) and not (name == "forward" and _is_ours(value))
     }
 

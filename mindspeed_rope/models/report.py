@@ -43,7 +43,8 @@ def small_calls(has_large_only: bool) -> list[str]:
         f"under {cpu:,} elements ({accelerator:,} on an accelerator): gated residuals, and torch's "
         "own norms with their modulation; on a CPU, an RMSNorm before RoPE is still fused"
     )
-    return [decoding] + [large_only] * has_large_only
+    native = "on an accelerator at any size: a lone torch.nn.RMSNorm, for which torch has a kernel"
+    return [decoding, large_only, native] if has_large_only else [decoding]
 
 
 @dataclass

@@ -222,6 +222,19 @@ class TwoCalls(Attention):
         return q, k, again, x, v
 
 
+class ScalesEveryResult(Attention):
+    def forward(self, x, cos, sin):
+        q, k = self.proj(x), self.proj(x * 2)
+        q = apply_rope(q, cos, sin)
+        k = apply_rope(k, cos, sin)
+        stream, gate = q.flatten(1, 2) + 1, self.proj(cos[0])
+        stream = stream + gate * self.proj(k).flatten(1, 2).clone()
+        y = self.norm(stream) * (1 + gate) + gate
+        q *= 2
+        y *= 3
+        return q, k, stream, y
+
+
 def inputs(batch=2, heads=2, tokens=9):
     cos, sin = torch.randn(2, tokens, 32)
     return {"x": torch.randn(batch, heads, tokens, 32) * 3, "cos": cos, "sin": sin}
@@ -305,6 +318,11 @@ def test_training_may_change_a_norms_input_or_a_result_in_place(cls, norms):
     report, counts = patch_and_compare(cls(WideningRMSNorm).bfloat16(), given, tolerance=0.05)
     assert (counts["RoPE"], counts["QK norm"], counts["norm"]) == (1, norms, 0)
     assert ("changed in place" in report.left.get("norm", "")) == (not norms)
+
+
+def test_one_result_of_a_launch_may_be_changed_in_place_while_training():
+    counts = patch_and_compare(randomized(ScalesEveryResult()), inputs())[1]
+    assert counts == {"RoPE": 1, "norm": 1, "modulation": 1, "residual": 1}
 
 
 def test_an_epsilon_that_depends_on_the_dtype_is_kept():
