@@ -28,6 +28,7 @@ def patch_model(model: torch.nn.Module) -> PatchReport:
     found = [(name, module, analysis.of(module)) for name, module in model.named_modules()]
     # Elsewhere a gate is rarely one of a sample's or a token's channels.
     modulated = any(r.kind == MODULATION for _, _, rewritten in found for r in rewritten.fused)
+    norms = {id(module): analysis.norm(module) for module in model.modules()}  # As yet unpatched.
     has_large_only = False
     for name, module, (forward, regions, left, _) in found:
         entry = Entry(report, name, [], [f"{what}: {reason}" for what, reason in left.items()])
@@ -40,7 +41,7 @@ def patch_model(model: torch.nn.Module) -> PatchReport:
         for kind, rotary, norm_name in regions:
             provers: list[Prover] = [rotary] if rotary else []
             if norm_name is not None:
-                norm: Any = analysis.norm(child := module.get_submodule(norm_name))
+                norm: Any = norms[id(child := module.get_submodule(norm_name))]
                 if norm_name and not norm.can_bypass(child):
                     entry.reasons.append(f"{kind}: {norm_name} has a hook or another forward")
                     continue

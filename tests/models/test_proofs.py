@@ -351,6 +351,12 @@ def test_the_report_follows_the_probes_of_later_calls(use):
     assert report.fused[""] == ("RoPE", "QK norm") and list(report.left) == [""]
 
 
+def test_a_model_in_float64_ends_up_reported_as_left():
+    report = patch_model(model := Attention().double())
+    model(**{name: tensor.double() for name, tensor in inputs().items()})
+    assert not report.fused and list(report.left) == ["", "norm"]
+
+
 def test_a_probe_is_small_when_tokens_are_as_many_as_channels(monkeypatch):
     patch_model(norm := nn.RMSNorm(512))
     shapes, stock = [], nn.functional.rms_norm
