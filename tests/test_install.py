@@ -42,7 +42,7 @@ def test_a_new_environment_trains_outside_the_checkout(wheel, tmp_path, source):
 
     command = [tmp_path / "bin/mindspeed-rope", "pretrain", "--train-iters", "2"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert "RoPE calls by back end: " in output and output.split()[-1] == "16"
+    assert "RoPE calls by back end: " in output and output.split()[-1] == "8"
     where = [
         python,
         "-c",

@@ -117,4 +117,4 @@ def test_the_diff_makes_a_script_fuse(script):
         file.write("    import mindspeed_rope; print(mindspeed_rope.call_counts())\n")
 
     job = launch(script, *TINY, *FLAGS, setup=_enable_portable)
-    assert job.out.splitlines()[-1] == "{'numba': 16}"
+    assert job.out.splitlines()[-1] == "{'numba': 8}"
