@@ -257,10 +257,15 @@ def _own_function(module: ModuleType, name: str) -> Any:
         yield from _reachable(vars(module)[name])
         yield from (names.get(name) for names in _namespaces())
 
-    for found in candidates():
-        if home_of(found) == module.__name__ and found.__name__ == name:
-            return found
-    return None
+    def is_own(function: Any) -> bool:
+        home = home_of(function)
+        if home == module.__name__:
+            return function.__name__ == name
+        # A decorator from the module's own package is part of the definition.
+        related = home is not None and home.split(".")[0] == module.__name__.split(".")[0]
+        return related and is_own(getattr(function, "__wrapped__", None))
+
+    return next(filter(is_own, candidates()), None)
 
 
 def _reachable(function: Any) -> list[FunctionType]:
