@@ -18,6 +18,9 @@ from .norm_forms import FoundNorm, read_norm
 from .site import Mismatch, Site, Unfit, attempt
 from .terms import Call
 
+_LEAST_RMS_BYTES = 8 << 20
+"""On a CPU, the kernel has 0.9 of Inductor's speed at 3 MiB, and 1.8 from 10 MiB up."""
+
 
 def fuse_modulated(site: Site, pattern: str, forms: tuple[Call, ...]) -> None:
     """A norm in one of these `forms` with its modulation, and if possible the sum before it."""
@@ -32,9 +35,12 @@ def fuse_modulated(site: Site, pattern: str, forms: tuple[Call, ...]) -> None:
     with attempt("residual_norm", site.anchor):
         return _fuse_with_sum(site, norm, norm_forms.SUMS)
     site.require_alone([norm.x])
-    plain_fp32 = value(norm.x).dtype == torch.float32 and not value(site.result).requires_grad
-    if plain_fp32 and (norm.kind, site.device) == ("rms", "cpu") and not site.forced:
-        raise Unfit("Inductor's code for it is faster in fp32 inference")
+    if (norm.kind, site.device) == ("rms", "cpu") and not site.forced:
+        x = value(norm.x)
+        if x.dtype == torch.float32 and not value(site.result).requires_grad:
+            raise Unfit("Inductor's code for it is faster in fp32 inference")
+        if nodes.hint(x.numel()) * x.itemsize < _LEAST_RMS_BYTES:
+            raise Unfit("Inductor's code for it is faster while the input fits the caches")
     _replace(site, norm)
 
 

@@ -4,6 +4,7 @@ import diffusers
 import pytest
 import torch
 import transformers
+from diffusers.models.transformers.transformer_ltx import LTXVideoTransformerBlock
 
 from tests.compile.compiling import assert_near, fused, matching
 from tests.targets import counting
@@ -92,7 +93,7 @@ def language_model(kind, **settings):
 
 def ltx_block():
     """Hand-written RMSNorm, with a modulation and a gate for each token."""
-    model = diffusers.models.transformers.transformer_ltx.LTXVideoTransformerBlock(32, 2, 16, 32)
+    model = LTXVideoTransformerBlock(32, 2, 16, 32)
     angles = torch.randn(2, 12, 32)
     return model, {
         "hidden_states": torch.randn(2, 12, 32),
@@ -133,7 +134,8 @@ def test_training(name):
     build, expected = MODELS[name]
     model, inputs = build()
     with matching() as found, counting() as calls:
-        actual = step(fused(model, fullgraph=True), model, inputs)
+        options = {"mindspeed_rope.adarmsnorm": True}  # Inputs this small are left to Inductor.
+        actual = step(fused(model, options, fullgraph=True), model, inputs)
     assert found == expected
     assert calls["numba"] >= launches(expected) + 2
     for ours, eager in zip(actual, step(model, model, inputs), strict=True):

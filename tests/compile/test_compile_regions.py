@@ -255,11 +255,16 @@ WITH_SUM = {"adalayernorm": 1, "residual_norm": 1}
     ],
 )
 def test_residual(function, expected, learned):
-    options = {f"mindspeed_rope.{name}": True for name in expected.keys() & {"gated_residual"}}
+    options = {
+        f"mindspeed_rope.{name}": True
+        for name in expected.keys() & {"gated_residual", "adarmsnorm"}
+    }
     check(function, residual_inputs(), expected, learned, calls=2, options=options)
 
 
-def test_a_lone_residual_and_a_lone_rms_in_fp32_inference_are_left_to_inductor():
+def test_a_lone_residual_and_a_lone_rms_are_left_to_inductor_where_that_wins(monkeypatch):
+    check(spellings.rms_builtin, norm_inputs(), {}, 1)
+    monkeypatch.setattr("mindspeed_rope.compile.norm._LEAST_RMS_BYTES", 0)
     check(spellings.rms_builtin, norm_inputs(), {}, 0)
     check(spellings.rms_builtin, norm_inputs(), {"adarmsnorm": 1}, 1)
     check(residual_alone, residual_inputs(), {}, 0)
