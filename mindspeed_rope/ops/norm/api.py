@@ -139,7 +139,7 @@ def _with_module(
 
     given = {"branch": branch, "gate": gate, "scale": scale, "shift": shift}
     if known:  # Otherwise a hook may yet fetch the parameters.
-        given |= {"weight": known.weight, "bias": known.bias}
+        given.update(weight=known.weight, bias=known.bias)
         check_eps(known.eps)
-    check_inputs({"x": x} | {key: value for key, value in given.items() if value is not None})
+    check_inputs({"x": x, **{key: value for key, value in given.items() if value is not None}})
     return reference.unfused(module, x, branch, gate, scale, shift)

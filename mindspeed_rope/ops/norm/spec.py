@@ -160,7 +160,7 @@ def check_inputs(inputs: dict[str, Layout]) -> None:
         check_float(name, layout, x)
         shape = tuple(layout.shape)
         if name in MODULATIONS:
-            leading = zip(shape[:-1], x.shape, strict=False)
+            leading = [(shape[axis], x.shape[axis]) for axis in range(min(len(shape) - 1, 2))]
             fits = 0 < len(shape) <= 3 and shape[-1] == x.shape[2]
             if not (fits and all(surely(size == 1) or size == full for size, full in leading)):
                 raise ParametersInvalid(

@@ -158,7 +158,16 @@ def apply(
         positions = positions.to(inputs[0].device)
 
     options: Any = rotation, where, region, q_norm[0], k_norm[0]
-    tensors: Any = (*inputs, cos, sin, positions, *q_norm[1:], *k_norm[1:])
+    tensors: Any = (
+        *inputs,
+        cos,
+        sin,
+        positions,
+        q_norm.weight,
+        q_norm.bias,
+        k_norm.weight,
+        k_norm.bias,
+    )
     learned = getattr(cos, "requires_grad", False) or getattr(sin, "requires_grad", False)
     if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         options, tensors = _with_learned_tables(options, tensors)

@@ -16,7 +16,7 @@ from .api import HeadNorm, rotate, rotate_qk
 from .describe import MAX_AXES
 from .operations import NO_PARAMETERS, ROPE, table_grads
 from .reference import quarter_turn, widen_learned
-from .spec import Norm, Options, Positions, Rotation
+from .spec import Norm, Options, Positions, Region, Rotation
 
 _MODES = ("half", "interleave")
 _ROTATIONS = {
@@ -61,7 +61,7 @@ def rotary_position_embedding(
     tables, rows = _with_rows(tables, position_ids, x)
     if fused:
         return rotate(x, tables, rotation, rows)
-    options = Options(rotation, Positions("broadcast" if rows is None else "ids"))
+    options = _options(rotation, "broadcast" if rows is None else "ids")
     tensors = x, None, None, *tables, rows, *NO_PARAMETERS
     return plain_formula(ROPE, options, tensors)[0]
 
@@ -155,7 +155,9 @@ def rotary_mul_backward(
     grad, width = grad.to(x.dtype), cos.shape[-1] if cos.dim() else 0
     if x.dim() <= MAX_AXES:
         tensors = (x, None, None, cos, sin, None, *NO_PARAMETERS, grad, None, None, None)
-        dcos, dsin = table_grads(Options(rotation), settings.current().backend, tensors, True, True)
+        dcos, dsin = table_grads(
+            _options(rotation), settings.current().backend, tensors, True, True
+        )
     elif not cos.dim() or width % 2 or sin.shape[-1:] != cos.shape[-1:]:
         raise ParametersInvalid(
             f"cos has shape {list(cos.shape)} and sin {list(sin.shape)}; they must have the same "
@@ -172,6 +174,11 @@ def rotary_mul_backward(
             for factor, table in ((wide, cos), (quarter_turn(wide, rotation.interleaved), sin))
         )
     return dx, dcos, dsin
+
+
+def _options(rotation: Rotation, positions: str = "broadcast") -> Options:
+    """With every field given, since torch 2.6 cannot trace a default that is a named tuple."""
+    return Options(rotation, Positions(positions), Region(), Norm(), Norm())
 
 
 def _check_flags(**flags: object) -> None:
@@ -242,7 +249,7 @@ def _check_range(position_ids: Tensor, cos: Tensor) -> None:
 
 def _head_norm(name: str, weight: Tensor | None, norm: Norm) -> HeadNorm:
     if weight is None:
-        return HeadNorm()
+        return HeadNorm(Norm())
     check_float(name, weight)
     return HeadNorm(norm, weight.contiguous())
 
