@@ -41,7 +41,7 @@ def known_norm(
     if not plain or not (kind := _kind(type(module))):
         return None
     # `Module.__getattr__` takes a microsecond a name.
-    stored = () if torch.compiler.is_compiling() else vars(module).get("_parameters", ())
+    stored: Any = () if torch.compiler.is_compiling() else vars(module).get("_parameters", ())
     weight = stored["weight"] if "weight" in stored else module.weight  # noqa: SIM401
     eps = module.eps
     if kind == "layer":

@@ -157,17 +157,9 @@ def apply(
     if getattr(positions, "is_cpu", False) and not getattr(inputs[0], "is_cpu", True):
         positions = positions.to(inputs[0].device)
 
-    options: Any = rotation, where, region, q_norm[0], k_norm[0]
-    tensors: Any = (
-        *inputs,
-        cos,
-        sin,
-        positions,
-        q_norm.weight,
-        q_norm.bias,
-        k_norm.weight,
-        k_norm.bias,
-    )
+    (q_options, q_weight, q_bias), (k_options, k_weight, k_bias) = q_norm, k_norm
+    options: Any = rotation, where, region, q_options, k_options
+    tensors: Any = (*inputs, cos, sin, positions, q_weight, q_bias, k_weight, k_bias)
     learned = getattr(cos, "requires_grad", False) or getattr(sin, "requires_grad", False)
     if learned and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         options, tensors = _with_learned_tables(options, tensors)
